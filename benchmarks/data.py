@@ -1,4 +1,4 @@
-"""Preparation beside bare `tokenizers.encode_batch`, and how it grows from 100 MB to 1 GB."""
+"""Preparation beside bare `encode_batch`, on one and two workers, and from 100 MB to 1 GB."""
 
 import argparse
 import json
@@ -59,6 +59,9 @@ def main() -> None:
         write_corpus(args.source, corpus, small)
         results.append(("bare encode_batch", small, run(__file__, "bare", corpus, tokenizer)))
         results.append(("prepare", small, prepare(corpus, given)))
+        for count in (1, 2):
+            keys = given, f"engine.workers={count}"
+            results.append((f"prepare, engine.workers={count}", small, prepare(corpus, *keys)))
         results.append(("prepare, training the tokenizer too", small, prepare(corpus)))
         write_corpus(args.source, corpus, large)
         results.append(("prepare", large, prepare(corpus, given)))

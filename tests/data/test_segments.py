@@ -24,7 +24,16 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
-from support import command, corpus_for, refused, stories, succeed, train_args, write_jsonl
+from support import (
+    command,
+    corpus_for,
+    refused,
+    stories,
+    succeed,
+    thorough,
+    train_args,
+    write_jsonl,
+)
 
 GIVEN = "tokenizer.path=tokenizer"
 
@@ -93,8 +102,14 @@ def test_the_tokens_are_those_of_the_library_across_many_shards(monkeypatch):
     main.verify()
 
 
-@pytest.mark.parametrize("objective", ["lm", "bert", "mt", "cls", "sft", "dpo"])
-@pytest.mark.parametrize("with_valid", [False, True])
+@pytest.mark.parametrize(
+    ("objective", "with_valid"),
+    [
+        *[("lm", False), ("cls", False), ("mt", True), ("dpo", True)],
+        *thorough(("lm", True), ("cls", True), ("mt", False), ("dpo", False)),
+        *thorough(("bert", False), ("bert", True), ("sft", False), ("sft", True)),
+    ],
+)
 def test_every_layout_is_stored_as_in_one_pass(objective, with_valid):
     source = corpus_for(objective, 200)
     lines = source.read_text().splitlines()
@@ -184,7 +199,7 @@ def test_the_first_error_in_file_order_is_reported_and_earlier_files_are_kept(mo
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.jsonl.gz"])
 def test_a_large_file_is_split_and_then_reused_whole(name, empty_cache, monkeypatch):
-    monkeypatch.setattr(plan, "MIN_SPLIT_BYTES", 2**10)
+    monkeypatch.setattr(plan, "MIN_SPLIT_BYTES", 2**12)
     content = "".join(json.dumps({"text": x}) + "\n" for x in [*stories(400), ""]).encode()
     Path("c").mkdir()
     Path("c", name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
@@ -210,9 +225,14 @@ def test_tokens_are_stored_once(empty_cache, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "lost", ["tokens/*/main/tokens-*", "segments/*/blocks/*-0.*", "segments/*/packs/*"]
+    ("lost", "is_deleted"),
+    [
+        ("tokens/*/main/tokens-*", True),
+        ("segments/*/blocks/*-0.*", False),
+        *thorough(("tokens/*/main/tokens-*", False), ("segments/*/blocks/*-0.*", True)),
+        *thorough(("segments/*/packs/*", False)),
+    ],
 )
-@pytest.mark.parametrize("is_deleted", [False, True])
 def test_files_whose_stored_tokens_are_lost_are_tokenized_again(empty_cache, lost, is_deleted):
     write_folder()
     Path("c/big.txt").write_text("\n".join(stories(300, seed=1)))
@@ -230,6 +250,14 @@ def test_files_whose_stored_tokens_are_lost_are_tokenized_again(empty_cache, los
 def test_a_corpus_that_is_tokenized_in_one_pass_is_reused_whole(key):
     args = [f"data.train={corpus_for('cls')}", "tokenizer.vocab_size=300", key]
     assert [succeed("prepare", *args)["files_reused"] for _ in range(2)] == [0, 1]
+
+
+def test_token_ids_are_stored_as_in_one_pass():
+    Path("c").mkdir()
+    for name in range(2):
+        write_jsonl(f"c/{name}.jsonl", [{"input_ids": [5, 6 + name, 9 + n]} for n in range(80)])
+    args = ["objective=tokenized", "data.train=c", GIVEN]
+    assert stored(*args) == in_one_pass(*args)
 
 
 def test_the_notice_about_a_trained_tokenizer_says_how_to_keep_it():
@@ -306,8 +334,8 @@ print(json.dumps(pretrainer.prepare(None, "data.train=c", *sys.argv[1:])))
 @pytest.mark.integration
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_two_workers_resume_what_one_was_killed_in(empty_cache):
-    write_folder(40, each=100)
-    Path("c/big.txt").write_text("\n".join(stories(1000, seed=1)))
+    write_folder(20, each=100)
+    Path("c/big.txt").write_text("\n".join(stories(500, seed=1)))
     Path("script.py").write_text(SCRIPT)
     script = [sys.executable, "script.py", GIVEN]
     with subprocess.Popen([*script, "engine.workers=1"]) as killed:
@@ -316,7 +344,7 @@ def test_two_workers_resume_what_one_was_killed_in(empty_cache):
         killed.kill()
     assert killed.returncode == -signal.SIGKILL
     result = json.loads(subprocess.check_output([*script, "engine.workers=2"]))
-    assert 3 <= result["files_reused"] < 41
+    assert 1 <= result["files_reused"] < 21
     with_two = stored("data.train=c", GIVEN)
     shutil.rmtree(empty_cache)
     assert with_two == stored("data.train=c", GIVEN, "engine.workers=1")

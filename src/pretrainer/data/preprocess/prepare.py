@@ -16,6 +16,7 @@ from pretrainer.core.files import (
     PARTIAL,
     cache_folder,
     file_digest,
+    fsync,
     read_versioned,
     value_digest,
     write_versioned,
@@ -176,6 +177,8 @@ def write_tokens(
         if not storage.is_remote(target):
             target.mkdir(parents=True, exist_ok=True)
         manifest, checksums = builder.build(target)
+        if not storage.is_remote(target):
+            storage.in_parallel(fsync, target.rglob("*"))
         checksums |= _write_manifest(target, manifest)
         if not keep_copy:
             builder.share_tokens(target)

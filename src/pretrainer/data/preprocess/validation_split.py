@@ -20,6 +20,7 @@ T = TypeVar("T")
 MAX_SHARE = 0.02
 HALVE_SHARE_FROM = 2**24  # characters; the share halves here, and again at each fourfold size
 LOOKAHEAD_CHARS, LOOKAHEAD_RECORDS = 2**22, 2**15
+LOOKAHEAD_BLOCKS = 2**9  # this ends the look-ahead among tiny files, which are slow to open
 LONG_DOCUMENT_CHARS = 2**15  # of a longer document, only the end is held out
 MIN_TAIL_CHARS = 2**13
 
@@ -48,16 +49,20 @@ def _look_ahead(
 ) -> tuple[list[Candidate[T]], float]:
     """Consume the first records. Return them, and an estimate of the corpus's total characters."""
     head: list[Candidate[T]] = []
-    characters = 0
+    characters = blocks = 0
     fraction = estimate = 0.0
     for candidate in candidates:
         # Files are read in blocks, and a block is only known to be used up when the next starts.
         if (now := fraction_read()) != fraction:
             estimate = characters / fraction if fraction else 0.0
-            fraction = now
+            fraction, blocks = now, blocks + 1
         head.append(candidate)
         characters += candidate.size
-        if characters >= LOOKAHEAD_CHARS or len(head) >= LOOKAHEAD_RECORDS:
+        if (
+            characters >= LOOKAHEAD_CHARS
+            or len(head) >= LOOKAHEAD_RECORDS
+            or blocks >= LOOKAHEAD_BLOCKS
+        ):
             return head, estimate or characters / (fraction or 1.0)
     return head, characters
 

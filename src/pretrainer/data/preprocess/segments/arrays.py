@@ -1,7 +1,8 @@
 """Stores arrays with a checksum, and puts token arrays together from ranges of other arrays."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,40 @@ import numpy as np
 from safetensors.numpy import load, save
 from xxhash import xxh3_64_digest
 
-from pretrainer.core.files import DamagedFile
-from pretrainer.engine.task_files import read_bytes, write_bytes
+from pretrainer.core import storage
+from pretrainer.core.files import DamagedFile, name_full_disk, temporary_name
+from pretrainer.engine.task_files import output_file, read_bytes
 
 CHECKSUM_BYTES = 8
 MAX_GAP_TOKENS = 2**16  # ranges that are closer than this are read with one request
+
+
+@contextmanager
+def unsynced_output(target: Path) -> Iterator[Path]:
+    """Do what `output_file` does, without waiting for the disk, which dominates a small corpus.
+
+    After a power failure, the file may be damaged. So it needs a checksum, or a later `fsync`.
+    """
+    if storage.is_remote(target):
+        with output_file(target) as local:
+            yield local
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(temporary_name(target.name))
+    try:
+        with name_full_disk(target):
+            yield temporary
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], fields: Any = None) -> None:
     """Store `arrays` and the JSON value `fields` as safetensors, followed by a checksum."""
     tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     content = save(tensors | {"fields": np.frombuffer(json.dumps(fields).encode(), np.uint8)})
-    write_bytes(path, content + xxh3_64_digest(content))
+    with unsynced_output(path) as local:
+        local.write_bytes(content + xxh3_64_digest(content))
 
 
 def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], Any]:

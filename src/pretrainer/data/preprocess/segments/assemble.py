@@ -13,14 +13,18 @@ import numpy as np
 from pretrainer.core import storage
 from pretrainer.core.files import DamagedFile
 from pretrainer.data.io.limits import batched
-from pretrainer.data.preprocess.segments.arrays import offsets_of, read_arrays, splice
+from pretrainer.data.preprocess.segments.arrays import (
+    offsets_of,
+    read_arrays,
+    splice,
+    unsynced_output,
+)
 from pretrainer.data.preprocess.segments.select import BLOCK_STRIDE, Selection
 from pretrainer.data.preprocess.segments.store import STORES, SegmentStore, store_folder
 from pretrainer.data.preprocess.workers import Workers
 from pretrainer.data.store import token_shards
 from pretrainer.data.store.dataset import DIGESTS, MARKS, PARTS
 from pretrainer.data.store.token_shards import INDEX, describe_store, shard_name
-from pretrainer.engine.task_files import output_file
 
 MIN_CHARS_TO_SHARE = 2**19  # a block keeps its own copy of fewer characters' tokens
 Checksums = dict[str, tuple[int, str]]  # the size and the SHA-256 of files, by relative path
@@ -30,7 +34,7 @@ class _Output:
     """A file that is being written, and its checksum so far."""
 
     def __init__(self, path: Path, files: ExitStack) -> None:
-        self._file = files.enter_context(files.enter_context(output_file(path)).open("wb"))
+        self._file = files.enter_context(files.enter_context(unsynced_output(path)).open("wb"))
         self._digest, self._size = hashlib.sha256(), 0
 
     def write(self, array: np.ndarray) -> None:
@@ -133,7 +137,10 @@ def assemble(
     target: Path,
     workers: Workers,
 ) -> tuple[dict[str, Any], Checksums]:
-    """Write both datasets into `target`. Return their entries for the manifest, and checksums."""
+    """Write both datasets into `target`. Return their entries for the manifest, and checksums.
+
+    The caller must flush the files to the disk.
+    """
     paths = [selection.path for selection in selections]
     tasks: dict[str, Callable[[], Any]] = {
         dataset: partial(_write_index, target, dataset, paths) for dataset in PARTS

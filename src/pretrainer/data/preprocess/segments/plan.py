@@ -23,6 +23,7 @@ MAX_TASK_FILES = 2**11
 MIN_SPLIT_BYTES, ALWAYS_SPLIT_BYTES = 2**23, 2**29
 MIN_TASKS = 256
 COMPRESSION_RATIO = 3  # a guess, for text
+OPENING_BYTES = 2**10  # opening a file takes as long as tokenizing this much
 
 
 def _text_bytes(file: File) -> int:
@@ -30,7 +31,7 @@ def _text_bytes(file: File) -> int:
     is_compressed = file.format == "parquet" or not file.name.lower().endswith(
         extension_of(file.name)
     )
-    return COMPRESSION_RATIO * file.size if is_compressed else file.size
+    return OPENING_BYTES + (COMPRESSION_RATIO * file.size if is_compressed else file.size)
 
 
 def _task_bytes(total: int, tasks: int) -> int:
