@@ -144,6 +144,7 @@ def command(cache: Path, words: list[str]) -> tuple[float, float]:
         redirect_stdout(io.StringIO()) as out,
         redirect_stderr(io.StringIO()),
         patch("pretrainer.training.build.compute_reference_outputs", skip_reference_model),
+        patch("pretrainer.training.build.rehearse_export"),  # 2 s of imports, for any corpus
     ):
         if main([*words, "--json"]):
             raise RuntimeError(json.loads(out.getvalue())["error"])
@@ -215,7 +216,7 @@ def measure_starts(scratch: Path, case: str) -> dict[str, str]:
         count = repeat_records(manifest.parent, times)
         for name, (run, stop) in starts.items():
             run_keys = [
-                "checkpoint.export=false",
+                "model.heads=auto",
                 f"out={folder / f'{run}-{count}'}",
                 f"train.stop_at={stop}",
             ]
