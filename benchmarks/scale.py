@@ -207,7 +207,11 @@ def measure_starts(scratch: Path, case: str) -> dict[str, str]:
     (folder := scratch / "case").mkdir()
     cache = scratch / "cache"
     keys = [*f"objective={case}".split(), f"data.train={START_CASES[case](folder)}"]
-    keys += ["tokenizer.vocab_size=2048", "data.seq_len=128", "train.device=cpu"]
+    keys += ["data.seq_len=128", "train.device=cpu"]
+    if case == "tokenized":
+        keys.append(f"tokenizer.path={scratch / 'tokenizer'}")
+    else:  # each objective needs its own special tokens
+        keys.append("tokenizer.vocab_size=2048")
     forked(cache, "prepare", *keys)
     (manifest,) = [*cache.glob("tokens/*/manifest.json"), *cache.glob("tasks/*/manifest.json")]
     starts = {"first start": ("a", 2), "warm start": ("b", 2), "resume": ("b", 4)}
