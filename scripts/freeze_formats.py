@@ -190,7 +190,7 @@ def _write_samples() -> None:
     with patch.dict(os.environ, PRETRAINER_CACHE=os.path.abspath("cache")):
         for keys in PREPARED:
             run(f"prepare {keys}")
-    for pattern in ("scratch", "folds/*/checkpoints"):
+    for pattern in ("scratch", "folds/*/checkpoints", "cache/cache-usage"):
         for folder in list(Path().glob(pattern)):
             shutil.rmtree(folder)
     for pattern in ("*.lock", ".lock", "report.html", "README.md"):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -263,9 +264,9 @@ def test_token_ids_are_stored_as_in_one_pass():
 def test_the_notice_about_a_trained_tokenizer_says_how_to_keep_it():
     write_folder()
     first = command("prepare", "data.train=c", "tokenizer.vocab_size=300")
-    setting = first.err.partition("To keep this one, set ")[2].splitlines()[0]
+    shutil.copytree(re.search("To keep this one, copy (.+) out of", first.err)[1], "kept")
     Path("c/new.txt").write_text("zebra zebra zebra\n" * 100)
-    assert succeed("prepare", "data.train=c", setting)["files_reused"] == 6
+    assert succeed("prepare", "data.train=c", "tokenizer.path=kept")["files_reused"] == 6
 
 
 def test_a_large_corpus_is_sampled_without_its_validation_slice(monkeypatch):

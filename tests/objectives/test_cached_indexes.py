@@ -24,10 +24,10 @@ def start(keys):
     objective = sampler.objective
     examples = [sampler.example(position) for position in range(min(sampler.num_examples, 30))]
     return {
-        "summary": data.summary(),
+        "sizes": [(part.tokens, part.bytes, part.fingerprint) for part in data.datasets],
         "seq_len": objective_class(config).auto_seq_len(8, data.datasets),
         "too_long": data.check(objective),
-        "sizes": [len(objective.validation_source(part)) for part in data.held_out(objective)],
+        "valid": [len(objective.validation_source(part)) for part in data.held_out(objective)],
         "epoch": sampler.num_examples,
         "examples": [{k: np.asarray(v).tolist() for k, v in x.items()} for x in examples],
     }

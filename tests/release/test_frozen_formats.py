@@ -29,7 +29,8 @@ RELEASES = {
 }
 NEWEST = max(RELEASES, key=lambda name: list(map(int, re.findall(r"\d+", name))))
 GROUPS = [(name, group) for name in sorted(RELEASES) for group in RELEASES[name]["commands"]]
-DISPOSABLE = {"machine"}  # cached measurements, which can be taken again
+# Cached measurements, indexes and records of the cache's use, which can all be made again.
+DISPOSABLE = {"machine", "index", "cache-entry", "cache-run"}
 
 
 @pytest.fixture

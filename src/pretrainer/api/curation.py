@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pretrainer.core.cache_usage import releases_cache
+
 if TYPE_CHECKING:
     from pretrainer.curation.config import JobSource
 
 
+@releases_cache()
 def curate(
     config: "JobSource" = None, *overrides: str, filters: Sequence[Callable[[Any], bool]] = ()
 ) -> dict[str, Any]:

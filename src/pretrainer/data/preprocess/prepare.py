@@ -166,6 +166,7 @@ def write_tokens(
     if not is_read_by_file(corpus_files, layout):
         with tempfile.TemporaryDirectory(dir=cache_folder("segments"), prefix=PARTIAL) as name:
             folder = Path(name)
+            use_entry(folder, f"preparing {corpus_files.corpus.path}")
             manifest = build_in_one_pass(corpus_files, processor, layout, folder, workers)
             checksums = {}
             for relative, file in storage.list_files(folder).items():

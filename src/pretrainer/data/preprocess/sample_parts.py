@@ -16,6 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from pretrainer.core import storage
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import PARTIAL, cache_folder
 from pretrainer.data.config import Corpus, Layout
@@ -112,6 +113,7 @@ def sample_parts(
         starts.setdefault(slot.file, []).append(slot.start)
     drawn = [(corpus_files.files[number], own) for number, own in starts.items()]
     with tempfile.TemporaryDirectory(dir=cache_folder("segments"), prefix=PARTIAL) as scratch:
+        use_entry(Path(scratch), f"sampling {corpus_files.corpus.path}")
         find_parts = partial(_parts_to_read, corpus_files.corpus, layout, Path(scratch).absolute())
         requests = chain(*storage.in_parallel(find_parts, drawn))
         texts = [text for some in storage.in_parallel(read, requests) for text in some]

@@ -153,7 +153,8 @@ def learn_tokenizer(
         if section and sum(len(corpus_files.files) for corpus_files in corpora) > 1:
             notice(
                 "  Other files give another tokenizer, and all are then tokenized again. To keep "
-                f"this one, set {section}.path={cache_folder('tokenizers') / key}"
+                f"this one, copy {cache_folder('tokenizers') / key} out of the cache, and set "
+                f"{section}.path to the copy."
             )
 
     sources = [

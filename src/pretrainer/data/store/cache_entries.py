@@ -17,14 +17,14 @@ from typing import Any
 
 from pretrainer.core import cache_usage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import CACHE_FOLDERS, read_versioned
+from pretrainer.core.files import CACHE_FOLDERS, parse_versioned
 from pretrainer.data.store.cache import CHECKSUM_FILE
 
 KEY = r"[0-9a-f]{32}"
 MAX_INSPECTED_BYTES = 2**26
 # What a killed writer leaves. The group is the name that it was writing.
 _LEFTOVER = re.compile(rf"(?:\.partial-)+({KEY}(?:\.\w+)?)(?:-[0-9a-f]{{8}})+")
-_UPLOAD = re.compile(r"\.partial-\w{8}")
+_SCRATCH = re.compile(r"\.partial-\w{8}")  # a `TemporaryDirectory`
 # The manifests and files of the prepared corpora of release 0.1, which have no checksum file.
 _CORPUS_FORMATS = {
     "tokens": ("tokens", "media-records"),
@@ -105,11 +105,17 @@ def _checksummed_names(path: Path) -> set[str]:
     return set(listed) if is_ours else set()
 
 
-def read_usage_record(path: Path, kind: str) -> dict[str, Any]:
-    """Read a record of `cache_usage`. It is empty if the file is missing or unreadable."""
-    if _content(path) is not None:
-        with suppress(OSError, UserError):
-            return read_versioned(path, kind, cache_usage.VERSION)
+def read_entry_record(path: Path) -> dict[str, Any]:
+    """Read what `cache_usage.use_entry` wrote. It is empty if the file is missing or unreadable."""
+    with suppress(UserError):
+        return parse_versioned(_content(path) or b"", path, "cache-entry", cache_usage.VERSION)
+    return {}
+
+
+def read_run_record(path: Path) -> dict[str, Any]:
+    """Read what `cache_usage.keep_for_run` wrote, in the same way."""
+    with suppress(UserError):
+        return parse_versioned(_content(path) or b"", path, "cache-run", cache_usage.VERSION)
     return {}
 
 
@@ -178,9 +184,9 @@ def _entries_of(folder: Path, usage: Path) -> Iterator[Entry]:
     }
     for path in paths:
         leftover = _LEFTOVER.fullmatch(path.name)
-        is_upload = folder.name == "uploads" and _UPLOAD.fullmatch(path.name)
-        entry = Entry(path, leftover[1] if leftover else path.name, bool(leftover or is_upload), {})
-        entry.record = read_usage_record(cache_usage.entry_record(usage, entry.name), "cache-entry")
+        scratch = folder.name in ("segments", "uploads") and _SCRATCH.fullmatch(path.name)
+        entry = Entry(path, leftover[1] if leftover else path.name, bool(leftover or scratch), {})
+        entry.record = read_entry_record(cache_usage.entry_record(usage, entry.name))
         if not (entry.record or entry.is_leftover or path.name in checksum_files or _is_ours(path)):
             continue
         if not entry.is_leftover:

@@ -20,11 +20,12 @@ from pretrainer.data.store.cache_entries import (
     Entry,
     find_entries,
     is_plain_folder,
-    read_usage_record,
+    read_entry_record,
+    read_run_record,
 )
 
 # A resume makes these again from the tokens, or does without them.
-NOT_NEEDED_TO_RESUME = ("indexes", "machines", "parts", "segments")
+NOT_NEEDED_TO_RESUME = ("indexes", "machines", "segments")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class _Users:
             else:
                 self.outdated += [claims, lock]
         for path in _files_named(usage, rf"run-{KEY}\.json"):
-            if not (record := read_usage_record(path, "cache-run")):
+            if not (record := read_run_record(path)):
                 continue
             if _can_resume(record["out"]):
                 for name in record["entries"]:
@@ -153,7 +154,7 @@ def _remove_outdated_records(root: Path, users: _Users) -> None:
     for path in users.outdated:
         _unlink(path)
     for path in _files_named(usage, rf"entry-{KEY}\.json"):
-        name = read_usage_record(path, "cache-entry").get("entry")
+        name = read_entry_record(path).get("entry")
         if not name or name in users.claimed or os.path.lexists(root / name):
             continue
         lock = (root / name).with_suffix(".lock")  # a build that failed leaves its lock
