@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 
-from pretrainer import __version__
 from pretrainer.core import storage
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
@@ -64,7 +64,8 @@ def build_trained_filter(
     good = choose_passages(examples)
     training.require_enough_examples(good)
     sample = choose_passages(sample_corpus(MAX_PASSAGES))
-    inputs = value_digest(__version__, [x[:3] for x in good], [x[:3] for x in sample])
+    version = metadata.version("pretrainer")
+    inputs = value_digest(version, [x[:3] for x in good], [x[:3] for x in sample])
     folder, model = absolute(work / TRAINED), None
     with suppress(DamagedFile, FileNotFoundError):
         model = LinearClassifier.load(folder)
