@@ -15,6 +15,7 @@ def loopback_environment(home):
     return {
         "HOME": str(home),
         "RAY_TMPDIR": str(home),
+        "RAY_AUTH_MODE": "token",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds to loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_metrics_collection": "0",

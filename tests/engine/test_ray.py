@@ -19,14 +19,14 @@ pytest.importorskip("ray")
 
 # On Ray, this notes the node that it runs on, and then follows the orders in the folder.
 FILTER = """
-import os, signal, sys, time
+import os, signal, time
 from pathlib import Path
 
 HERE = Path(__file__).parent
 
 def keep(document):
-    if "ray" in sys.modules and document.fields["number"] % 100 == 50:
-        (HERE / f"node-{sys.modules['ray'].get_runtime_context().get_node_id()}").touch()
+    if "RAY_RAYLET_PID" in os.environ and document.fields["number"] % 100 == 50:
+        (HERE / f"node-{os.environ['RAY_RAYLET_PID']}").touch()
         while len(list(HERE.glob("node-*"))) < 2 or (HERE / "wait").exists():
             time.sleep(0.05)
         if (HERE / "kill").exists() and document.fields["number"] == 950:
@@ -51,7 +51,7 @@ def cluster(s3, monkeypatch):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=150)
     finally:
         process.kill()
     assert process.returncode == 0, err

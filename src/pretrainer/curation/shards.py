@@ -33,7 +33,11 @@ class Shard:
 
     def key(self) -> str:
         """Return a name that changes with the shard's files and with the way they are read."""
-        parts = [(x.file.name, x.file.signature, x.index, x.size, x.digest) for x in self.parts]
+        # A file in a source tree has its own class, and is read differently.
+        parts = [
+            (x.file.name, type(x.file).__name__, x.file.signature, x.index, x.size, x.digest)
+            for x in self.parts
+        ]
         return value_digest(parts, self.corpus.reading(), self.corpus.split)
 
 
