@@ -20,6 +20,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from pretrainer.core.config import nested_sections
+from pretrainer.curation.config import CurateConfig, CurationJob
+from pretrainer.data.config import Corpus
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
@@ -30,6 +32,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 # The keys that come first in their section's table. The others keep the order of their class.
 FIRST_KEYS = {
     "data": ("train", "valid", "seq_len"),
+    "curate": ("preset",),
     "model": ("path", "family", "implementation", "config", "trust_remote_code", "size"),
 }
 TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", dict: "mapping"}
@@ -118,7 +121,7 @@ def accepted_values(annotation: Any) -> list[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default in (None, "", (), {}):
+    if field.default_factory or field.default in (None, "", (), {}):
         return ""
     value = field.default
     return f"`{value if isinstance(value, str) else json.dumps(value).removesuffix('.0')}`"
@@ -200,7 +203,12 @@ def page() -> str:
             parts.append(_key_table(list(walk_keys(section, f"{name}.", set()))))
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
+    # The entries of `curate.decontaminate` are written like those of `data.train`.
+    curate_keys = list(walk_keys(CurateConfig, "curate.", set(Corpus.__mro__)))
     parts += [
+        "## `curate`",
+        _paragraph(description(CurationJob, "curate")),
+        _key_table(curate_keys),
         "## `task`",
         "These belong to [`eval --task` and `cases`](evaluation.md#tasks).",
     ]

@@ -17,6 +17,7 @@ import tarfile
 import tempfile
 import zipfile
 from contextlib import chdir, redirect_stdout
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -59,6 +60,7 @@ RUNS = {
     "lora": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=lora",
     "downloaded": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=downloaded",
 }
+CURATE = "curate data.train=sources/crawl.txt curate.deduplicate=exact"
 # The data that `prepare` makes from these keys is stored in `cache`.
 PREPARED = [
     f"{STORY} tokenizer.path=tokenizer",
@@ -141,6 +143,15 @@ def _write_sources() -> None:
     write_json(Path("sources/their_config.json"), sizes | {"layers_num": 1})
 
 
+def _write_crawl(path: str, good_examples: str) -> None:
+    """Write pairs of the story's lines among advertisements, and other pairs as good examples."""
+    lines = (SOURCES / "story.txt").read_text().splitlines()
+    pairs = [f"{first} {second}" for first, second in combinations(lines, 2)]
+    offers = [f"Buy cheap pills now, click here and win prize {n} today!" for n in range(30)]
+    Path(path).write_text("\n".join(pairs[::3] + offers) + "\n", newline="\n")
+    Path(good_examples).write_text("\n".join(pairs[1::3] + pairs[2::3]))
+
+
 def _write_image_tokenizer(path: str) -> None:
     """Write a checkpoint of taming-transformers whose kernels are cut down to one pixel."""
     generator = torch.Generator().manual_seed(0)
@@ -187,6 +198,9 @@ def _write_samples() -> None:
     run("convert scratch/trainer/checkpoint-3 converted --exclude 'rng_state*'")
     corpus = "--corpus_path sources/story.txt --seq_length 16"
     run(f"tencentpretrain preprocess.py {corpus} {TENCENT_FLAGS} --dataset_path dataset.pt")
+    _write_crawl("sources/crawl.txt", "scratch/good.txt")
+    run(f"{CURATE} curate.good_examples=scratch/good.txt out=curated")
+    run(f"prepare {PREPARED[0]} --save saved")
     with patch.dict(os.environ, PRETRAINER_CACHE=os.path.abspath("cache")):
         for keys in PREPARED:
             run(f"prepare {keys}")
@@ -238,6 +252,11 @@ def _checks() -> dict[str, dict[str, list[str]]]:
         "moved": {"train run/config.yaml data.train=sources/story.txt": resumed},
         "converted": {f"train converted {HELD_OUT} train.device=cpu out=taken": resumed},
         "prepared": {f"preview {keys}": ["ids"] for keys in PREPARED},
+        "corpora": {
+            "preview data.train=saved data.seq_len=16": ["ids"],
+            "preview data.train=curated data.seq_len=16 tokenizer.path=tokenizer": ["ids"],
+            f"{CURATE} curate.classifier=curated out=scored": ["kept", "removed"],
+        },
         "examples": {f"preview {keys} --count 4": ["ids"] for keys in EXAMPLES},
         "models": {
             **{

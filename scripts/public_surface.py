@@ -26,6 +26,7 @@ from pretrainer.cli.parser import build_parser
 from pretrainer.compat import tencentpretrain
 from pretrainer.compat.tencentpretrain.scripts import SCRIPTS
 from pretrainer.core.config import all_keys
+from pretrainer.curation.config import CurateConfig
 from pretrainer.data.config import Reading
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.inference.config import GenerationOptions
@@ -65,6 +66,8 @@ CALLS = {
     "train.steps=1",
     "plan": "plan gpt2-124m --gpu h100 --devices 8",
     "prepare": f"prepare {PREPARED[0]}",
+    "curate": "curate data.train=sources/story.txt out=cleaned",
+    "cache": "cache",
     "preview": f"preview {PREPARED[0]}",
     "eval": f"eval llama {_STORY}",
     "cases": "cases lines cases.jsonl task.sizes=2 task.cases=1",
@@ -231,6 +234,7 @@ def _keys(section: Model, prefix: str, label: str = "") -> Iterator[str]:
 
 def _config() -> Iterator[str]:
     yield from _keys(pretrainer.Config, "")
+    yield from (line for line in _keys(CurateConfig, "curate.") if "[]" not in line)
     for name, field in pretrainer.Config.model_fields.items():
         if field.default_factory:
             yield from _keys(field.default_factory, f"{name}.")
@@ -270,9 +274,9 @@ def _fields(value: Any, prefix: str = "", depth: int = 2) -> Iterator[str]:
     while isinstance(value, list) and value:
         value = value[0]
         prefix = prefix.removesuffix(".") + "[]."
-    if not (isinstance(value, dict) and depth):
+    if not (isinstance(value, dict) and depth) or prefix == "languages.":  # its keys are data
         return
-    if prefix == "files.":  # whose keys are file names
+    if prefix == "files." and isinstance(next(iter(value.values())), dict):  # by file name
         value = next(iter(value.values()))
         prefix = "files.NAME."
     if isinstance(value, dict):

@@ -118,7 +118,10 @@ def test_a_stored_classifier_is_reused_only_for_the_same_inputs(monkeypatch):
 
 def test_stored_weights_keep_their_meaning():
     """A change to the words or their hashes needs a new version of the format."""
-    tensors = {"columns": np.arange(BUCKETS), "weights": np.linspace([-9], [9], BUCKETS).T}
+    tensors = {
+        "buckets": np.arange(BUCKETS),
+        "weights": np.r_[0, 0, np.linspace(-9, 9, BUCKETS)][None],
+    }
     model = LinearClassifier(tensors | dict.fromkeys(("sampled", "folds"), np.zeros(0)), {})
     assert model.scores(["The Café's 42 貓咪"]) == pytest.approx([0.4997544], abs=1e-6)
 

@@ -29,8 +29,11 @@ RELEASES = {
 }
 NEWEST = max(RELEASES, key=lambda name: list(map(int, re.findall(r"\d+", name))))
 GROUPS = [(name, group) for name in sorted(RELEASES) for group in RELEASES[name]["commands"]]
-# Cached measurements, indexes and records of the cache's use, which can all be made again.
-DISPOSABLE = {"machine", "index", "cache-entry", "cache-run"}
+# Measurements, indexes, results of tasks and records of the cache's use, which can be made again.
+DISPOSABLE = {
+    *("machine", "index", "digests", "parts", "token-scan", "token-index", "curation-task"),
+    *("cache-entry", "cache-run"),
+}
 
 
 @pytest.fixture
@@ -102,9 +105,9 @@ def current_versions():
     """Return the kind and the version of every format that the source reads or writes."""
     root, versions = Path(pretrainer.__file__).parent, {}
     for path in root.rglob("*.py"):
-        if (
-            "_versioned(" not in (text := path.read_text(encoding="utf-8"))
-            or path.name == "files.py"
+        if "_versioned(" not in (text := path.read_text(encoding="utf-8")) or path.name in (
+            "files.py",
+            "task_files.py",
         ):
             continue
         module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
@@ -158,6 +161,9 @@ OPENED_BY = {
     "codebook": "eval beit --data sources/pictures.tar",
     "pickle": first_command("converted"),
     "tencentpretrain-dataset": first_command("dataset"),
+    "curation": "prepare data.train=curated",
+    "quality-classifier": "curate data.train=sources/story.txt curate.classifier=curated out=out",
+    "corpus": "prepare data.train=saved",
     "tokens": f"prepare {PREPARED[0]}",
     "task": f"prepare {PREPARED[2]}",
     "media-records": f"prepare {PREPARED[3]}",

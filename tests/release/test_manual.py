@@ -10,6 +10,7 @@ from pretrainer.cli.parser import parse
 from pretrainer.compat.tencentpretrain import scripts
 from pretrainer.core.errors import UserError
 from pretrainer.core.overrides import parse_override
+from pretrainer.curation.config import load_job
 from pretrainer.evaluation.benchmarks.config import parse_benchmark
 from pretrainer.training.load_config import load_config
 
@@ -57,6 +58,8 @@ def check(argv):
     keys = getattr(args, "words", [])
     if args.command == "tencentpretrain":
         check_script(keys)
+    elif args.command == "curate":
+        load_job(None, keys)
     elif args.command in ("eval", "cases") and args.task:
         options = {key.removeprefix("task."): value for key, value in map(parse_override, keys)}
         parse_benchmark({"name": args.task, **options})

@@ -53,6 +53,12 @@ class CurationJob(Section):
             raise ValueError("data.format: examples hold token ids, and curate needs text.")
         return self
 
+    def settings(self) -> dict[str, Any]:
+        """Return the keys that decide the output: the given `data` keys, and all of `curate`."""
+        given = self.model_dump(mode="json", exclude_unset=True)
+        defaults = CurateConfig().model_dump(mode="json")
+        return {"data": given["data"], "curate": defaults | given.get("curate", {})}
+
     def corpora(self) -> list[Corpus]:
         """Return the corpora to curate. Broken records stop the job only if the user says so."""
         data = self.data

@@ -169,8 +169,7 @@ def _curate(
 
     steps = _funnel(stages, keys)
     result = summary.job_result(tally, steps, sources)
-    data = job.data.model_dump(mode="json", exclude_unset=True)
-    settings = without_url_secrets({"data": data, "curate": keys.model_dump(mode="json")})
+    settings = without_url_secrets(job.settings())
     folder.write_file_list(summary.file_list(tally, sources))
     page = render_report(tally, steps, summary.unread(sources), settings)
     task_files.write_bytes(folder.path / curated.REPORT, page.encode())

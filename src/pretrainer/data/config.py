@@ -107,8 +107,8 @@ class Reading(Section):
     max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
     """The maximum length of an audio clip, in seconds."""
     token_dtype: Literal["auto", "uint8", "uint16", "uint32", "uint64"] = "auto"
-    """The type of the ids in [flat token files](data.md#token-files) that do not state it. `auto`
-    tells 16, 32 and 64 bits apart by the values."""
+    """The type of the ids in [flat token files](preparing.md#token-files) that do not state it.
+    `auto` tells 16, 32 and 64 bits apart by the values."""
     version: Annotated[int, Field(ge=1, le=2)] = 2
     """The [version of the rules](formats.md#data-versions) that turn files into examples. A
     resumed run keeps the version that it started with."""

@@ -48,11 +48,18 @@ def features(texts: Iterable[str]) -> Iterator[tuple[int, np.ndarray]]:
                 yield piece.owner, buckets[2 * first : 2 * end - 1]
 
 
+def bucket_columns(frequent: np.ndarray) -> np.ndarray:
+    """Return each bucket's column. Rare words share column 0, and rare pairs column 1."""
+    columns = np.arange(BUCKETS, dtype=np.int32) % 2
+    columns[frequent] = np.arange(2, len(frequent) + 2)
+    return columns
+
+
 @dataclass(frozen=True)
 class LinearClassifier:
     """The tensors of a classifier, and the facts about its training that are stored with it.
 
-    - `columns` has the column of `weights` for each bucket.
+    - `buckets` lists the frequent buckets, which have a column of their own in `weights`.
     - `weights` has a row for each fold of the cross-validation, and a last row with their mean. The
       bias is part of every weight.
     - `sampled` has the digests of the input's documents that were trained on, and `folds` their
@@ -68,9 +75,13 @@ class LinearClassifier:
         digests, folds = self.tensors["sampled"].tolist(), self.tensors["folds"].tolist()
         return dict(zip(digests, folds, strict=True))
 
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        return bucket_columns(self.tensors["buckets"])
+
     def scores(self, texts: Sequence[str]) -> list[float]:
         """Return a score from 0 to 1 for each text. A text without words gets 0."""
-        columns, weights = self.tensors["columns"], self.tensors["weights"]
+        columns, weights = self._columns, self.tensors["weights"]
         rows = [weights[self._fold_of_digest.get(document_digest(text), -1)] for text in texts]
         sums, counts = [0.0] * len(texts), [0] * len(texts)
         for number, buckets in features(texts):

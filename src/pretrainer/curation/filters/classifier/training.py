@@ -10,7 +10,12 @@ from itertools import combinations
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.curation.filters.classifier.linear import BUCKETS, LinearClassifier, features
+from pretrainer.curation.filters.classifier.linear import (
+    BUCKETS,
+    LinearClassifier,
+    bucket_columns,
+    features,
+)
 from pretrainer.curation.filters.classifier.passages import (
     MIN_PASSAGE_WORDS,
     PASSAGE_CHARS,
@@ -46,10 +51,10 @@ class _Matrix:
         distinct = np.concatenate([np.unique(row, return_counts=True)[0] for row in rows])
         min_passages = max(MIN_FEATURE_PASSAGES, MIN_FEATURE_SHARE * len(rows))
         is_frequent = np.bincount(distinct, minlength=BUCKETS) >= min_passages
-        is_pair = np.arange(BUCKETS) % 2
-        self.column_of_bucket = np.where(is_frequent, np.cumsum(is_frequent) + 1, is_pair)
-        self.num_columns = int(is_frequent.sum()) + 2
-        entries = [np.unique(self.column_of_bucket[row], return_counts=True) for row in rows]
+        self.buckets = np.flatnonzero(is_frequent)
+        self.num_columns = len(self.buckets) + 2
+        column_of_bucket = bucket_columns(self.buckets)
+        entries = [np.unique(column_of_bucket[row], return_counts=True) for row in rows]
         self._columns = np.concatenate([columns for columns, _ in entries])
         self._values = np.concatenate([counts / counts.sum() for _, counts in entries])
         self._sizes = np.array([len(columns) for columns, _ in entries])
@@ -166,7 +171,7 @@ def train_classifier(good: list[Passage], sample: list[Passage]) -> LinearClassi
     scale = LOGIT_SCALE / max(float(np.median(logits[is_good])) - threshold, 1e-3)
     weights = scale * (np.stack([*fitted, np.mean(fitted, 0)]) - threshold)
     tensors = {
-        "columns": matrix.column_of_bucket.astype(np.int32),
+        "buckets": matrix.buckets.astype(np.int32),
         "weights": weights.astype(np.float32),
         "sampled": np.array([passage.document for passage in others], np.uint64),
         "folds": sample_folds[positions].astype(np.uint8),
