@@ -207,3 +207,17 @@ def test_two_workers_give_the_same_bytes_after_a_worker_and_the_driver_are_kille
         summary.unlink()  # so that more than one task is left, and each runs in a worker
     assert "A worker has died" in command(*job, "out=two", "engine.workers=2").err
     assert contents("two") == contents("one")
+
+
+@pytest.mark.integration
+def test_a_file_that_crashes_its_parser_is_a_broken_file(tmp_path, monkeypatch):
+    (tmp_path / "pypdfium2.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.syspath_prepend(tmp_path)  # the workers inherit the path
+    Path("crawl").mkdir()
+    Path("crawl/a.html").write_text(f"<p>{essay(0)}</p>")
+    Path("crawl/b.pdf").write_bytes(b"%PDF-1.7\n")
+    Path("crawl/c.txt").write_text(essay(1))
+    result = succeed(*JOB, "out=out", "curate.identify_language=false")
+    assert [row["text"] for row in rows("out")] == [essay(0), essay(1)]
+    (broken,) = result["broken"]
+    assert broken["source"] == "crawl/b.pdf" and "crashed" in broken["detail"]

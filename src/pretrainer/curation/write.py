@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pretrainer.core import storage
-from pretrainer.curation.dedup.find import Duplicates
+from pretrainer.curation.dedup.find import RULES, Duplicates
 from pretrainer.curation.fields import FieldTypes, convert_columns
 from pretrainer.curation.scan import Scan, ScannedShard
 from pretrainer.curation.staging import read_batches
@@ -175,15 +175,31 @@ def _plan_tasks(scan: Scan, shards: Sequence[ScannedShard]) -> list[_Task]:
     ]
 
 
-def _find_original(tasks: Sequence[_Task], group: int) -> Example:
-    """Return the document that was kept of a group of duplicates, which has the group's number."""
-    task = next(task for task in tasks if group < task.first_signed + task.signed)
-    position = group - task.first_signed
+def _read_originals(request: tuple[_Task, list[int]]) -> dict[int, Example]:
+    """Return the kept documents of some groups of duplicates. Each has its group's number."""
+    task, groups = request
+    first, originals = task.first_signed, {}
     for own, _ in read_batches(task.staged):
-        if position < own["rule"].null_count:
-            return example_of(own, np.flatnonzero(own["rule"].is_null())[position])
-        position -= own["rule"].null_count
-    raise AssertionError(f"{task.staged} lacks document {group}")
+        rows = np.flatnonzero(own["rule"].is_null())
+        for group in groups:
+            if first <= group < first + len(rows):
+                originals[group] = example_of(own, rows[group - first])
+        first += len(rows)
+    return originals
+
+
+def _add_originals(tally: Tally, tasks: Sequence[_Task], engine: Engine) -> None:
+    """Give each example of a duplicate the document that was kept in its place."""
+    examples = [example for rule in RULES for example in tally.examples.get(rule, [])]
+    groups: dict[_Task, list[int]] = {}
+    for example in examples:
+        task = next(x for x in tasks if example["group"] < x.first_signed + x.signed)
+        groups.setdefault(task, []).append(example["group"])
+    originals: dict[int, Example] = {}
+    for found in engine.map(_read_originals, list(groups.items()), "Finding examples"):
+        originals |= found
+    for example in examples:
+        example["original"] = originals[example["group"]]
 
 
 def write_shards(
@@ -210,7 +226,5 @@ def write_shards(
         if not has_rows:
             with _open_parquet(folder / f"{tasks[0].name}.parquet", schema):
                 pass
-    for rule in ("exact_duplicate", "near_duplicate"):
-        for example in total.examples.get(rule, []):
-            example["original"] = _find_original(tasks, example["group"])
+    _add_originals(total, tasks, engine)
     return total

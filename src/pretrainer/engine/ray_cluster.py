@@ -69,9 +69,12 @@ class RayEngine(Engine):
             try:
                 ray.init(address=self._address, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, RuntimeError, ValueError) as error:
+                reason = first_line(error).partition(". ")[0]
+                fix = "Run this where `ray start` has run, with the same Python and Ray"
+                if "InvalidAuthToken" in reason:
+                    fix = "Set RAY_AUTH_MODE=token, and copy ~/.ray/auth_token from the head node"
                 raise UserError(
-                    f"engine.ray: cannot join {self._address}: {first_line(error)}. Run this "
-                    "command on a machine where `ray start` has run, with the same Python and Ray."
+                    f"engine.ray: cannot join {self._address}: {reason}. {fix}."
                 ) from None
             self._owns_connection = True
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
