@@ -127,6 +127,7 @@ def test_a_mistake_is_refused_and_harms_nothing(arguments, message):
     before = contents("crawl"), contents("notes")
     assert message in refused("curate", *arguments)
     assert (contents("crawl"), contents("notes")) == before
+    assert contents("out") == {}
 
 
 def test_a_finished_job_is_repeated_only_if_something_has_changed(small_shards):
@@ -149,6 +150,13 @@ def test_a_finished_job_is_repeated_only_if_something_has_changed(small_shards):
     Path("crawl/1.jsonl").unlink()
     assert "holds documents from crawl/1.jsonl" in refused(*JOB, "out=crawl/out")
     assert contents("crawl/out") == before
+
+
+def test_an_empty_result_is_announced_and_cannot_be_trained_on():
+    write_dirty_corpus("crawl", documents=5)
+    result = command(*JOB, "out=out", "curate.languages=ja")
+    assert result.status == 0 and "no document was kept" in result.err
+    assert "kept no document in out" in refused("prepare", "data.train=out")
 
 
 def test_two_jobs_cannot_share_a_folder():

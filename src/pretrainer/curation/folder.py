@@ -29,6 +29,7 @@ CLASSIFIER = "classifier"
 # A digest of the settings and of the input files' timestamps. It is not in the manifest, so that
 # copies of the same input give the same manifest.
 FINGERPRINT = ".fingerprint"
+SCAN_PREFIX = "scan-"  # of the folders in `.work` that hold the results of the first pass
 _OUTPUT_FILE = re.compile(rf"\d{{5,}}\.parquet|{re.escape(PARTIAL)}.*")
 
 
@@ -91,9 +92,20 @@ class OutputFolder:
             else:
                 writable_folder(self.path, "Set `out` to a folder that you can write to.")
                 cleanup.enter_context(locked(self.path / LOCK, busy, wait=False))
-            if not self._read_manifest():
+            if is_new := not self._read_manifest():
                 self._write_manifest({"finished": False})
-            yield
+            try:
+                yield
+            except UserError:
+                if not self._has_progress():
+                    task_files.remove_tree(self.work)
+                    if is_new:  # `train` would refuse a corpus folder that holds this one
+                        _remove_file(self.manifest)
+                raise
+
+    def _has_progress(self) -> bool:
+        scans = (x for x in storage.list_names(self.work) if x.startswith(SCAN_PREFIX))
+        return any(storage.list_names(self.work / name) for name in scans)
 
     def finished_result(self, fingerprint: str) -> dict[str, Any] | None:
         """Return the stored result, if a job with this fingerprint has finished and is whole."""

@@ -1,7 +1,7 @@
 """Runs a curation job from start to end. This is the place to start reading."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -18,7 +18,7 @@ from pretrainer.curation.dedup import find as dedup
 from pretrainer.curation.document import Stage
 from pretrainer.curation.filters import content_stages
 from pretrainer.curation.filters.web_stages import build_web_stages
-from pretrainer.curation.folder import CLASSIFIER, OutputFolder
+from pretrainer.curation.folder import CLASSIFIER, SCAN_PREFIX, OutputFolder
 from pretrainer.curation.held_out import HeldOutCopies
 from pretrainer.curation.report import Step, render_report
 from pretrainer.curation.scan import (
@@ -28,7 +28,7 @@ from pretrainer.curation.scan import (
     sample_texts,
     scan_shards,
 )
-from pretrainer.curation.shards import Shard, plan_shards
+from pretrainer.curation.shards import Shard, input_key, plan_shards
 from pretrainer.curation.sources import reading
 from pretrainer.curation.user_filters import Filter, build_user_filters
 from pretrainer.curation.work_files import WORK_VERSION
@@ -87,7 +87,7 @@ def _build_stages(
     job: CurationJob,
     functions: Sequence[Filter],
     sources: Sequence[CorpusFiles],
-    shards: Sequence[Shard],
+    get_shards: Callable[[], Sequence[Shard]],
     folder: OutputFolder,
     engine: Engine,
 ) -> list[Stage]:
@@ -104,7 +104,10 @@ def _build_stages(
     stages += build_user_filters([*keys.filters, *functions], taken)
     stages += filter(None, [decontamination])
     engine.require_shared([path for stage in stages for path in stage.shared_paths], SHARE_FILES)
-    sample = partial(sample_texts, shards, keys, tuple(stages), engine)
+
+    def sample(count: int) -> list[str]:
+        return sample_texts(get_shards(), keys, stages, engine, count)
+
     if classifier := content_stages.build_classifier(keys, read_texts, sample, work):
         engine.require_shared(classifier.shared_paths, SHARE_FILES)
         stages.append(classifier)
@@ -122,12 +125,13 @@ def _funnel(stages: Sequence[Stage], keys: CurateConfig) -> list[Step]:
     return [Step(title, rules) for title, rules in rules_by_title.items()]
 
 
-def _require_readable(scanned: Sequence[ScannedShard]) -> None:
-    if not any(shard.read for shard in scanned):
-        raise UserError("data.train: its files hold no documents. Check the files.")
-    if all(shard.read == shard.broken for shard in scanned):
-        problem = next(filter(None, (shard.first_problem for shard in scanned)))
+def _require_readable(scanned: Sequence[ScannedShard], scan: Scan) -> None:
+    if any(shard.read > shard.broken for shard in scanned):
+        return
+    task_files.remove_tree(scan.folder)
+    if problem := next(filter(None, (shard.first_problem for shard in scanned)), None):
         raise UserError(f"Nothing in data.train can be read. {problem}")
+    raise UserError("data.train: its files hold no documents. Check the files.")
 
 
 def _curate(
@@ -141,22 +145,23 @@ def _curate(
     ends = [file.path for source in sources for file in (source.files[0], source.files[-1])]
     engine.require_shared([folder.manifest, *ends], SHARE_FILES)
     scratch = folder.work / "parts"
-    shards = plan_shards(sources, scratch, engine)
-    stages = _build_stages(job, functions, sources, shards, folder, engine)
+    # Splitting reads the large files, which a job that is up to date need not do.
+    get_shards = cache(partial(plan_shards, sources, scratch, engine))
+    stages = _build_stages(job, functions, sources, get_shards, folder, engine)
     masking = content_stages.build_masking(keys, keys.preset == "web")
     fingerprints = [stage.fingerprint for stage in stages]
     versions = metadata.version("pretrainer"), WORK_VERSION, dedup.VERSION
     scan_key = value_digest(versions, keys.model_dump(mode="json"), fingerprints)
-    job_key = value_digest(scan_key, [shard.key() for shard in shards], summary.unread(sources))
+    job_key = value_digest(scan_key, input_key(sources), summary.unread(sources))
     # A user's filter may depend on anything, so its result is never taken to be up to date.
     if not (keys.filters or functions) and (result := folder.finished_result(job_key)):
         notice(f"{folder.name} is up to date.")
         return result
     folder.require_replaceable([file.name for source in sources for file in source.files])
 
-    scan = Scan(keys, stages, masking, folder.work / f"scan-{scan_key}")
-    scanned = scan_shards(scan, shards, engine)
-    _require_readable(scanned)
+    scan = Scan(keys, stages, masking, folder.work / f"{SCAN_PREFIX}{scan_key}")
+    scanned = scan_shards(scan, get_shards(), engine)
+    _require_readable(scanned, scan)
 
     signatures = [scan.signatures(shard.key) for shard in scanned]
     counts = [shard.signed for shard in scanned]

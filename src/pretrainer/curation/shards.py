@@ -33,12 +33,20 @@ class Shard:
 
     def key(self) -> str:
         """Return a name that changes with the shard's files and with the way they are read."""
-        # A file in a source tree has its own class, and is read differently.
-        parts = [
-            (x.file.name, type(x.file).__name__, x.file.signature, x.index, x.size, x.digest)
-            for x in self.parts
-        ]
+        parts = [(_identity(x.file), x.index, x.size, x.digest) for x in self.parts]
         return value_digest(parts, self.corpus.reading(), self.corpus.split)
+
+
+def _identity(file: File) -> tuple[object, ...]:
+    # A file in a source tree has its own class, and is read differently.
+    return file.name, type(file).__name__, file.signature
+
+
+def input_key(sources: Sequence[CorpusFiles]) -> str:
+    """Return a digest of all that decides the shards, without reading any file."""
+    return value_digest(
+        [(list(map(_identity, x.files)), x.corpus.reading(), x.corpus.split) for x in sources]
+    )
 
 
 def shard_bytes(total: int) -> int:

@@ -101,6 +101,6 @@ class CuratedFolders:
                 f"{where}/{KEPT} has {pluralize(found, 'Parquet file')}, but `pretrainer curate` "
                 f"wrote {expected}. Copy the folder whole, or curate the corpus again."
             )
-        if not found and not folder:
+        if not folder and (not found or manifest.get("result", {}).get("kept") == 0):
             raise UserError(f"`pretrainer curate` kept no document in {where}. See its {REPORT}.")
         return True
