@@ -333,3 +333,23 @@ def test_a_huge_document_is_signed_in_little_memory(unit, tmp_path):
     tracemalloc.stop()
     writer.commit()
     assert peak < 12_000_000
+
+
+@pytest.mark.parametrize(
+    "comment", ["# {}", "// {}", "-- {}", "/*\n * {}\n */", '"""{}"""', "<?php\n/* {} */"]
+)
+def test_a_shared_licence_header_does_not_make_programs_duplicates(comment):
+    rng = random.Random(0)
+    header = comment.format(f"Copyright 2020 A. {' '.join(words(400, rng))} under the License.")
+    first, second = (" ".join(words(20, rng)) for _ in range(2))
+    texts = [f"{header}\n{body}" for body in (first, second, "", first)]
+    assert similarity(texts[0], texts[1]) > 0.85
+    texts.append(f"# SPDX-License-Identifier: MIT\n{second}")
+    assert removed(texts) == {3: 0, 4: 1}
+
+
+def test_what_follows_a_licence_in_a_header_is_compared():
+    rng = random.Random(0)
+    lines = ["# Copyright A\n# {}\n", "// Copyright A\n#define {}\n#define LICENSE 1\n"]
+    body = " ".join(words(20, rng))
+    assert not removed([line.format(" ".join(words(50, rng))) + body for line in lines * 2])

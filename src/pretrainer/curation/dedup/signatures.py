@@ -14,12 +14,13 @@ import numpy as np
 
 from pretrainer.core import storage
 from pretrainer.curation.dedup.config import DedupKeys
+from pretrainer.curation.dedup.licence_header import without_licence_header
 from pretrainer.curation.dedup.minhash import BINS, sketch
 from pretrainer.curation.dedup.sections import damaged, read_into
 from pretrainer.curation.dedup.words import normalized_pieces
 from pretrainer.engine.task_files import output_file
 
-VERSION = 1  # raise it with any change to a text's signature, or to the files of the steps
+VERSION = 2  # raise it with any change to a text's signature, or to the files of the steps
 _BATCH_DOCUMENTS = 1024
 _MAX_BUFFERED_BYTES = 2**25
 
@@ -52,7 +53,7 @@ class SignatureWriter:
             signatures = np.empty(len(batch), signature_dtype(self._keys))
             signatures["digest"] = np.frombuffer(b"".join(map(_digest, batch)), ("<u8", 2))
             if self._keys.deduplicate == "near":
-                signatures["sketch"] = sketch(batch)
+                signatures["sketch"] = sketch([without_licence_header(x) for x in batch])
             self._buffer.write(signatures.tobytes())
 
     def commit(self) -> None:
