@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import string
 import sys
 from collections.abc import Iterable
 
@@ -81,6 +82,17 @@ def _install_command(extra: str) -> str:
 def missing_extra(purpose: str, extra: str) -> UserError:
     """Return the error for a feature whose optional dependencies are not installed."""
     return UserError(f"{purpose} needs the '{extra}' extra. {_install_command(extra)}")
+
+
+def excerpt(text: str, max_chars: int) -> str:
+    """Return the start of a user's value, for a message.
+
+    It never ends within a word or a number, since masking would not recognize half of a secret.
+    """
+    if len(text) <= max_chars:
+        return text
+    start = text[:max_chars].rstrip(string.ascii_letters + string.digits + string.punctuation)
+    return start.rstrip(string.digits + " +-().") + "..."
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pretrainer.core.config import value_or
-from pretrainer.core.errors import NotData, UserError
+from pretrainer.core.errors import NotData, UserError, excerpt
 from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
 from pretrainer.data.io.columns import MIN_SAMPLE_ROWS, repeats_header
@@ -110,8 +110,9 @@ def _find_header(text: TextSource, reading: Reading, default_delimiter: str) -> 
                 titles = tuple(start[n] for n, (_, cells) in enumerate(above) if cells)
                 return Header(delimiter, names, number, line, titles=titles)
     names = max((split_row(first, delimiter) for delimiter in delimiters), key=len)
+    shown = [excerpt(name, 30) for name in names[:20]]
     raise NotData(
-        f"{text.name}, line {first_number}: no text column among {[x[:30] for x in names[:20]]}. "
+        f"{text.name}, line {first_number}: no text column among {shown}. "
         "Name it with data.text_field, or, if the file has no header, name all the columns, "
         "as in data.columns=[label,text]."
     )

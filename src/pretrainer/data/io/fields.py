@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from pretrainer.core.errors import BadRecord, NotData, UserError, suggest
+from pretrainer.core.errors import BadRecord, NotData, UserError, excerpt, suggest
 
 TEXT_FIELDS = ("text", "content", "document", "body", "sentence")
 
 
 def not_a_record(value: object) -> BadRecord:
-    problem = f"expected an object with named fields, not {value!r:.40}. Correct it"
+    problem = f"expected an object with named fields, not {excerpt(repr(value), 40)}. Correct it"
     return BadRecord("not a record", problem)
 
 

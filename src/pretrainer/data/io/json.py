@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pretrainer.core.errors import NotData, UserError
+from pretrainer.core.errors import NotData, UserError, excerpt
 from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import choose_field, find_field
@@ -81,7 +81,7 @@ class TextExtractor:
                 yield Record(line, "", fields)
             else:
                 raw = _as_json(value)
-                problem = f"expected text, not {raw[:40]}. Correct it"
+                problem = f"expected text, not {excerpt(raw, 40)}. Correct it"
                 yield SkippedRecord(line, raw, fields, "not text", problem)
 
 

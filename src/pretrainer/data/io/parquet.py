@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import UserError, excerpt
 from pretrainer.data.config import Format, Reading
 from pretrainer.data.io.arrow_batches import Section, arrow_stream, read_batches, translate_errors
 from pretrainer.data.io.decompress import ByteSource
@@ -76,7 +76,7 @@ def read_texts(
             ):
                 fields = dict(zip(columns, values, strict=True)) if values else {}
                 if is_json and not isinstance(text, str | None):
-                    problem = f"expected text, not {text!r:.40}. Correct it"
+                    problem = f"expected text, not {excerpt(repr(text), 40)}. Correct it"
                     raw = json.dumps(text, ensure_ascii=False)
                     yield SkippedRecord(row, raw, fields, "not text", problem)
                 elif is_filtered and (
@@ -119,7 +119,8 @@ def _parse_json(text: str | None) -> Any:
     try:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError):
-        raise pyarrow.ArrowInvalid(f"a JSON column holds {text!r:.40}, which is not JSON") from None
+        shown = excerpt(repr(text), 40)
+        raise pyarrow.ArrowInvalid(f"a JSON column holds {shown}, which is not JSON") from None
 
 
 def _needs_decoding(dtype: Any) -> bool:

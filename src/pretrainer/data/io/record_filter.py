@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import UserError, excerpt
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.columns import ignored_fields, normalize_name
 from pretrainer.data.io.skip_counter import SkipCounter
@@ -158,7 +158,7 @@ class RecordFilter:
             self._classify_fields(record)
         has_splits = self._split_fields or self.drops_unmarked
         if has_splits and not self._in_split(split := self.split_of(record)):
-            return f"of the split {split[:30]!r}" if split else NO_SPLIT
+            return f"of the split {excerpt(split, 30)!r}" if split else NO_SPLIT
         for name in _present(self._weight_fields, record):
             weight = _parse_weight(record.get(name))
             if weight == 0:

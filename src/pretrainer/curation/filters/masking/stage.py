@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pretrainer.curation.document import Document, Stage
@@ -65,11 +66,31 @@ def mask_text(text: str, counts: Counter[str], label: str = "") -> str:
     return "".join([*pieces, text[position:]])
 
 
+@lru_cache(maxsize=2**12)
+def _mask_key(key: str) -> str:
+    return mask_text(key, Counter())
+
+
+def _mask_mapping(mapping: dict[Any, Any], counts: Counter[str]) -> dict[Any, Any]:
+    """Mask the values and the keys, which may be data too. Keys that become equal are numbered."""
+    masked = {}
+    repeats: Counter[str] = Counter()
+    for key, item in mapping.items():
+        name = key
+        if isinstance(key, str) and _mask_key(key) != key:
+            name = stand_in = mask_text(key, counts)
+            while name in masked or name in mapping:
+                repeats[stand_in] += 1
+                name = f"{stand_in} ({repeats[stand_in] + 1})"
+        masked[name] = _mask_value(item, counts, key)
+    return masked
+
+
 def _mask_value(value: Any, counts: Counter[str], name: object) -> Any:
     if isinstance(value, str):
         return mask_text(value, counts, f"{name}: ")
     if isinstance(value, dict):
-        return {key: _mask_value(item, counts, key) for key, item in value.items()}
+        return _mask_mapping(value, counts)
     if isinstance(value, list):
         return [_mask_value(item, counts, name) for item in value]
     if isinstance(value, tuple):  # an entry of an Arrow map
