@@ -116,3 +116,11 @@ def test_a_file_without_text_is_yielded_with_its_cause(name, tmp_path):
     document = read(name, make())
     assert (document.id, document.rule) == (name, rule)
     assert str(tmp_path) not in (document.detail or "")
+
+
+def test_the_running_header_of_a_chapter_of_two_pages_is_dropped():
+    chapters = ["Start"] * 3 + ["End"] * 2
+    pages = [
+        f"{name} {n + 1}\nFirst {'a' * n}.\nLast {'b' * n}." for n, name in enumerate(chapters)
+    ]
+    assert [line.split()[0] for line in join_lines(pages).splitlines()] == ["First", "Last"] * 5

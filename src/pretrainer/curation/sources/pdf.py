@@ -50,11 +50,14 @@ def _without_running_lines(pages: list[list[str]]) -> list[list[str]]:
         if len(lines) > 2 and len(lines[index]) < MAX_RUNNING_LINE_CHARS
     }
     counts = Counter(keys.values())
+    # Once the pages' numbering is known, it shows the header of even a short chapter.
+    numberings = {offset for (_, offset), count in counts.items() if count >= 3}
     for (page, index), (rest, offset) in keys.items():
         if offset is None:
             is_running = counts[rest, offset] >= max(3, 0.4 * len(pages))
         else:
-            is_running = counts[rest, offset] >= (3 if rest.strip("- ") else 2)
+            is_page_number = offset in numberings or not rest.strip("- ")
+            is_running = counts[rest, offset] >= (2 if is_page_number else 3)
         if is_running:
             del pages[page][index]
     return pages
