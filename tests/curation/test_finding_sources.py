@@ -1,5 +1,6 @@
 """Which files `curate` reads, and how it reads those of a source tree."""
 
+import gzip
 import json
 import os
 import random
@@ -158,3 +159,33 @@ def test_the_records_of_one_split_line_have_distinct_ids(tmp_path):
     parts = split_source(found.files[0], found.corpus, 1000, tmp_path / "scratch")
     ids = {x.id for part in parts for x in read_documents(part, found.corpus, ExtractionKeys())}
     assert len(parts) > 1 and len(ids) == 300
+
+
+def test_each_ignored_file_has_a_reason_and_a_broken_link_stops_nothing():
+    write(dict.fromkeys(["a.md", "b.zip", "c.epub", ".d.md", "e.pem", "f.md", "g/h.md"], "x"))
+    write({".gitignore": "f.md\ng/", "node_modules/i.js": "x"})
+    Path("c/link.txt").symlink_to("nowhere")
+    os.mkfifo("c/pipe.jsonl")
+    found = find()
+    assert names(found) == ["a.md"]
+    assert {x.removeprefix("c/"): found.why_ignored[x] for x in found.ignored} == {
+        ".d.md": "hidden",
+        ".gitignore": "hidden",
+        "b.zip": "archive",
+        "c.epub": "unknown kind",
+        "e.pem": "named like a secret",
+        "f.md": "in .gitignore",
+        "g/": "in .gitignore",
+        "link.txt": "broken link or special file",
+        "node_modules/": "made by a tool",
+        "pipe.jsonl": "broken link or special file",
+    }
+
+
+def test_a_packages_notes_are_read_whole_with_any_suffix():
+    text = "One\n\nTwo\n"
+    write(dict.fromkeys(["README.Debian", "TODO", "copyright", "README.png", "news.2019"], text))
+    write(dict.fromkeys(["NEWS.gz", "changelog.Debian.gz"], gzip.compress(text.encode())))
+    found = find()
+    assert found.ignored == ["c/README.png", "c/news.2019"]
+    assert [x.text for x in read(found)] == [text] * 5

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import pretrainer
+from pretrainer.core.errors import UserError
 from pretrainer.curation import scan, shards, write
 from pretrainer.curation.folder import OutputFolder
 
@@ -229,3 +230,37 @@ def test_a_file_that_crashes_its_parser_is_a_broken_file(tmp_path, monkeypatch):
     assert [row["text"] for row in rows("out")] == [essay(0), essay(1)]
     (broken,) = result["broken"]
     assert broken["source"] == "crawl/b.pdf" and "crashed" in broken["detail"]
+
+
+def test_masking_leaves_no_part_of_a_value_in_messages_or_in_the_keys_of_a_field():
+    token = "ghp_" + "a1B2c3D4e5F6" * 3
+    roles = {"jane.roe@acme.org": "owner", "jane.roe@acme.de": "guest"}
+    values = [token, "jane.roe@acme.org", "4111 1111 1111 1111"]
+    broken = [{"text": ["x" * length, value]} for value in values for length in (5, 17, 22)]
+    Path("crawl").mkdir()
+    write_jsonl("crawl/a.jsonl", [{"text": essay(0), "roles": roles}, *broken])
+    Path("crawl/b.csv").write_text(f"1,{token},jane.roe@a-company-with-a-long-name.org\n")
+    result = succeed(*JOB, "out=out", "curate.mask=true", "curate.identify_language=false")
+    assert result["removed"] == {"broken_record": 9, "broken_file": 1}
+    stored = [rows("out"), rows("out", "removed")]
+    stored += [Path("out", name).read_text() for name in ("report.html", "curation.json")]
+    assert not [part for part in ("jane.roe", "a1B2c3", "4111 1111") if part in str(stored)]
+    assert list(rows("out")[0]["roles"].values()) == ["owner", "guest"]
+
+
+def test_a_book_stays_whole_with_the_setting_that_the_command_names(capsys):
+    book = f"{essay(0)}\n\nYes.\n\n{essay(1)}\n\nYes.\n"
+    Path("book.txt").write_text(book)
+    job = {"data.train": "book.txt", "out": "out", "curate.identify_language": False}
+    assert pretrainer.curate(job)["removed"] == {"exact_duplicate": 1}
+    assert "set data.documents=file" in capsys.readouterr().err
+    pretrainer.curate(job | {"data.documents": "file"})
+    assert [row["text"].strip() for row in rows("out")] == [book.strip()]
+
+
+def test_an_error_in_the_good_examples_says_where_their_keys_go():
+    write_jsonl("a.jsonl", [{"text": essay(0)}])
+    write_jsonl("good.jsonl", [{"question": "a", "answer": "b"}])
+    job = {"data.train": "a.jsonl", "out": "out", "curate.identify_language": False}
+    with pytest.raises(UserError, match=r"good_examples=\[\{path: good.jsonl"):
+        pretrainer.curate(job | {"curate.good_examples": "good.jsonl"})

@@ -181,6 +181,7 @@ def _curate(
     if storage.is_folder(folder.work / "stages" / CLASSIFIER):
         folder.keep_classifier(folder.work / "stages" / CLASSIFIER)
     folder.finish(job_key, {"settings": settings, "result": result})
+    summary.note_divided_files(tally, sources)
     return result
 
 
@@ -193,5 +194,5 @@ def curate(job: CurationJob, functions: Sequence[Filter] = ()) -> dict[str, Any]
         result = _curate(job, functions, sources, folder, engine)
         task_files.remove_tree(folder.work)
     report = f"{without_url_secrets(job.out).rstrip('/')}/{curated.REPORT}"
-    summary.show_warnings(result, report)
+    summary.show_warnings(result, sources, report)
     return result | {"out": without_url_secrets(job.out), "report": report}

@@ -25,6 +25,7 @@ class Step(NamedTuple):
 class UnreadFile(NamedTuple):
     name: str
     status: str  # such as "ignored" or "test_split"
+    reason: str = ""  # why it was ignored, such as "in .gitignore"
 
 
 class Bar(NamedTuple):

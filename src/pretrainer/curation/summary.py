@@ -10,6 +10,7 @@ from pretrainer.curation.report import Step, UnreadFile
 from pretrainer.curation.scan import describe_problem
 from pretrainer.curation.tally import KEPT, Tally
 from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.io.formats import extension_of
 
 MAX_NAMED = 5  # files in a message
 
@@ -21,7 +22,7 @@ def unread(sources: Sequence[CorpusFiles]) -> list[UnreadFile]:
         by_status = {"ignored": source.ignored, "excluded": source.excluded}
         by_status |= {f"{split}_split": paths for split, paths in source.other_splits.items()}
         files += [
-            UnreadFile(valid_text(path), status)
+            UnreadFile(valid_text(path), status, source.why_ignored.get(path, ""))
             for status, paths in by_status.items()
             for path in paths
         ]
@@ -39,7 +40,8 @@ def file_list(tally: Tally, sources: Sequence[CorpusFiles]) -> Iterator[dict[str
             "removed": tally.removed_sources[name],
             "broken": tally.broken_sources[name],
         }
-    yield from ({"file": name, "status": status} for name, status in unread(sources))
+    for name, status, reason in unread(sources):
+        yield {"file": name, "status": status} | ({"reason": reason} if reason else {})
 
 
 def job_result(
@@ -65,7 +67,30 @@ def job_result(
     }
 
 
-def show_warnings(result: Mapping[str, Any], report: str) -> None:
+def note_divided_files(tally: Tally, sources: Sequence[CorpusFiles]) -> None:
+    """Say how to keep text files whole, if some of their paragraphs were removed."""
+    names = [
+        name
+        for source in sources
+        if source.corpus.documents == "auto"
+        for name in (valid_text(file.name) for file in source.files)
+        if extension_of(name) == ".txt" and tally.kept_sources[name] and tally.removed_sources[name]
+    ]
+    if names:
+        notice(
+            f"Removed paragraphs or lines from {pluralize(len(names), 'text file')}, such as "
+            f"{one_line(names[0])}. If each file is one document, set data.documents=file."
+        )
+
+
+def _describe_ignored(sources: Sequence[CorpusFiles]) -> str:
+    """Count the ignored files by their reason, as in "3 files (hidden: 2, unknown kind: 1)"."""
+    reasons = Counter(x.reason or "other" for x in unread(sources) if x.status == "ignored")
+    counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common())
+    return f"{pluralize(reasons.total(), 'file')} ({counts})"
+
+
+def show_warnings(result: Mapping[str, Any], sources: Sequence[CorpusFiles], report: str) -> None:
     """Name what could not be read, and say so if little is left."""
     removed = result["removed"]
     counts = [
@@ -77,7 +102,7 @@ def show_warnings(result: Mapping[str, Any], report: str) -> None:
         named = [describe_problem(x["id"], x["detail"]) for x in result["broken"][:MAX_NAMED]]
         lines = [f"{' and '.join(counts)} could not be read. removed/ lists each one.", *named]
         warn("\n  ".join(map(one_line, lines)))
-    if ignored := result["files"].get("ignored"):
-        notice(f"Ignored {pluralize(ignored, 'file')}, which files.jsonl and the report name.")
+    if result["files"].get("ignored"):
+        notice(f"Ignored {_describe_ignored(sources)}. files.jsonl and the report name them.")
     if not result["kept"]:
         warn(f"no document was kept. {report} shows why.")

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from pretrainer.core.config import value_or
-from pretrainer.core.errors import missing_extra
+from pretrainer.core.errors import UserError, missing_extra
 from pretrainer.curation.document import Stage
 from pretrainer.curation.filters.content_config import ContentKeys
 from pretrainer.data.config import Corpus
@@ -19,6 +19,19 @@ def build_decontamination(keys: ContentKeys, work: Path) -> Stage | None:
     from pretrainer.curation.filters.decontamination.stage import Decontamination
 
     return Decontamination(keys.decontaminate, work)
+
+
+def _read_examples(read_texts: Callable[[Corpus], Iterator[str]], corpus: Corpus) -> Iterator[str]:
+    try:
+        yield from read_texts(corpus)
+    except UserError as error:
+        message = str(error).replace("data.train:", "curate.good_examples:")
+        if " data." in message:
+            message += (
+                " For good examples, such a key goes into their entry, as in "
+                f"'curate.good_examples=[{{path: {corpus.path}, KEY: VALUE}}]'."
+            )
+        raise UserError(message) from None
 
 
 def build_classifier(
@@ -41,7 +54,7 @@ def build_classifier(
     for corpus in keys.good_examples:
         require_present(corpus, "curate.good_examples")
     corpora = [x if x.split else x.replace(split="train") for x in keys.good_examples]
-    examples = chain.from_iterable(map(read_texts, corpora))
+    examples = chain.from_iterable(_read_examples(read_texts, corpus) for corpus in corpora)
     return build.build_trained_filter(keys, examples, sample_corpus, work)
 
 

@@ -10,6 +10,7 @@ from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.curation.sources.kinds import (
     SourceFile,
+    is_archive,
     is_code,
     is_never_source,
     is_secret,
@@ -60,7 +61,7 @@ class _Selector:
     def __init__(self, corpus: Corpus, leave_out: Path | None) -> None:
         self._corpus, self._leave_out = corpus, leave_out
         self._tree: SourceTree | None = None
-        self._skipped: dict[str, None] = {}  # the paths that are not read, as an ordered set
+        self._skipped: dict[str, str] = {}  # the reason for each path that is not read
         self._walked: set[str] = set()
         self.has_code = False
         self.project_files: dict[str, str] = {}  # the relative path of each file in a source tree
@@ -82,9 +83,9 @@ class _Selector:
             # Git does not follow links, which in someone else's tree may lead anywhere.
             is_link = relative and os.path.islink(path)
             if is_link and (real in self._walked or tree.is_project(posixpath.dirname(relative))):
-                self._skipped[f"{prefix}{relative}/"] = None
+                self._skipped[f"{prefix}{relative}/"] = "symbolic link"
             elif skipped := tree.skipped_ancestor(relative):
-                self._skipped[f"{prefix}{skipped}/"] = None
+                self._skipped[f"{prefix}{skipped}/"] = tree.reason_to_skip(skipped) or ""
             elif real not in self._walked:
                 self._walked.add(real)
                 return True
@@ -98,34 +99,40 @@ class _Selector:
                 paths += [start + name for name in names]
         return sorted(paths, key=path_order)
 
-    def _is_read(self, entry: ListedFile, listing: Listing, tree: SourceTree) -> bool:
+    def _why_ignored(self, entry: ListedFile, listing: Listing, tree: SourceTree) -> str | None:
+        """Return the reason why a file is not read, or None if it is read."""
         folder, _, name = entry.relative.rpartition("/")
         # A glob without `**` is the way to name files that a `.gitignore` lists.
         is_named = entry.matched and "**" not in self._corpus.path
-        if is_secret(name) or ".git" in entry.relative.split("/"):
-            return False
-        if not is_named and (
-            tree.skipped_ancestor(folder) or tree.git_ignores(entry.relative, False)
-        ):
-            return False
+        if is_secret(name):
+            return "named like a secret"
+        if ".git" in entry.relative.split("/"):
+            return "hidden"
+        if not is_named and (skipped := tree.skipped_ancestor(folder)):
+            return tree.reason_to_skip(skipped)
+        if not is_named and tree.git_ignores(entry.relative, False):
+            return "in .gitignore"
         kind, in_project = kind_by_name(name), tree.is_project(folder)
         # In a source tree, `_locales/en.json` is not what a tool left behind.
         is_source = in_project and (kind != "records" or _is_nested_json(entry.relative))
         assert listing.ignored_files is not None
         if not is_source and entry.relative in listing.ignored_files:
-            return False
+            return "made by a tool"
         if in_project and not is_named and not listing.details and os.path.islink(entry.path):
             # git-annex stores data as links into `.git`. Other links may lead anywhere.
             target = os.path.realpath(entry.path)
             if "/.git/annex/" not in target and not _is_bulk_data(name):
-                return False
+                return "symbolic link"
         if entry.matched:
-            return True
-        if name.startswith((".", "~$")) or (kind != "records" and is_never_source(name)):
-            return False
-        if kind in (None, "whole") and not listing.details and not os.path.isfile(entry.path):
-            return False
-        return kind is not None or in_project or self._corpus.format != "auto"
+            return None
+        if name.startswith((".", "~$")):
+            return "hidden"
+        is_unknown = kind is None and not in_project and self._corpus.format == "auto"
+        if is_unknown or (kind != "records" and is_never_source(name)):
+            return "archive" if is_archive(name) else "unknown kind"
+        if not listing.details and not os.path.isfile(entry.path):
+            return "broken link or special file"
+        return None
 
     def _select_split(
         self, entries: list[ListedFile], corpus_files: CorpusFiles
@@ -169,11 +176,8 @@ class _Selector:
             entries = locate.without_excluded(entries, corpus_files)
         roles = {entry: listing.curated.role(entry.relative) for entry in entries}
         entries = [entry for entry in entries if roles[entry] != "output"]
-        kept = [
-            x
-            for x in entries
-            if roles[x] == "kept" or (not roles[x] and self._is_read(x, listing, tree))
-        ]
+        reasons = {x: self._why_ignored(x, listing, tree) for x in entries if not roles[x]}
+        kept = [x for x in entries if roles[x] == "kept" or not (roles[x] or reasons[x])]
         self.has_code = any(is_code(entry.path) for entry in kept)
         self.project_files = {
             x.path: x.relative for x in kept if tree.is_project(x.relative.rpartition("/")[0])
@@ -184,15 +188,17 @@ class _Selector:
             if entry not in read:
                 skipped = tree.skipped_ancestor(entry.relative.rpartition("/")[0])
                 root = entry.path.removesuffix(entry.relative)
-                self._skipped[f"{root}{skipped}/" if skipped else entry.path] = None
+                reason = tree.reason_to_skip(skipped) if skipped else reasons.get(entry)
+                self._skipped[f"{root}{skipped}/" if skipped else entry.path] = reason or ""
         kept = self._select_split([entry for entry in kept if entry in read], corpus_files)
         corpus_files.ignored = sorted([*corpus_files.ignored, *self._skipped])
+        corpus_files.why_ignored = self._skipped
         if not kept and not corpus_files.excluded:
             shown = ", ".join(corpus_files.ignored[:3]) or "folders"
             raise UserError(
                 f"{_KEY}: {self._corpus.path} holds no file that `curate` reads (only {shown}). "
-                "To read files of other extensions, or files that a .gitignore lists, name them "
-                "with a glob such as 'FOLDER/*.EXT'."
+                "Unpack any archives. To read files of other extensions, or files that a "
+                ".gitignore lists, name them with a glob such as 'FOLDER/*.EXT'."
             )
         return kept
 

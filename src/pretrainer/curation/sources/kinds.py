@@ -27,6 +27,11 @@ _PROJECT_FILES = re.compile(
     r"|([\w-]+[-_])?(requirements|constraints)([-_.](dev|test|tests|docs|ci|prod|lock))?\.txt"
     r"|robots\.txt|(package(-lock)?|composer|[tj]sconfig(\.\w+)?)\.json"
 )
+# These have any suffix, as in `README.Debian.gz`. In lower case, `news` may well be a corpus.
+_PACKAGE_NOTES = re.compile(
+    r"((?i:readme|changelog|copyright)|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGES|NEWS|TODO|INSTALL"
+    r"|FAQ|THANKS|HISTORY|CONTRIBUTING)(\..*)?"
+)
 _SECRET_FILES = re.compile(
     r"\.env(\..*)?|.*\.(env|pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|tfvars|tfstate(\.backup)?)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_\w+)?|[._]netrc|\.(npmrc|pypirc|pgpass|htpasswd|git-credentials)"
@@ -58,7 +63,14 @@ def kind_by_name(path: str) -> Kind | None:
         return kind
     if is_markup_or_code(path) or _PROJECT_FILES.fullmatch(_base_name(path)):
         return "whole"
-    return "records" if extension in FORMAT_BY_EXTENSION else None
+    if extension in FORMAT_BY_EXTENSION:
+        return "records"
+    is_package_note = _PACKAGE_NOTES.fullmatch(os.path.basename(path))
+    return "whole" if is_package_note and not is_never_source(path) else None
+
+
+def is_archive(path: str) -> bool:
+    return extension_of(path) in (".zip", ".tar", ".tgz", ".7z", ".rar")
 
 
 def is_code(path: str) -> bool:

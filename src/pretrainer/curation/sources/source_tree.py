@@ -65,12 +65,20 @@ class SourceTree:
         """Return the outermost folder that is not read, among `folder` and its parents."""
         if not folder:
             return None
-        parent, name = posixpath.split(folder)
-        if skipped := self.skipped_ancestor(parent):
+        if skipped := self.skipped_ancestor(posixpath.dirname(folder)):
             return skipped
-        if name.startswith(".") or name in TOOL_FOLDERS or self.git_ignores(folder, True):
-            return folder
-        return None if _GENERATED_MARKERS.isdisjoint(self._names_in(folder)) else folder
+        return folder if self.reason_to_skip(folder) else None
+
+    def reason_to_skip(self, folder: str) -> str | None:
+        """Return why a folder is not entered, whatever its parents are."""
+        name = posixpath.basename(folder)
+        if name.startswith("."):
+            return "hidden"
+        if self.git_ignores(folder, True):
+            return "in .gitignore"
+        if name in TOOL_FOLDERS or not _GENERATED_MARKERS.isdisjoint(self._names_in(folder)):
+            return "made by a tool"
+        return None
 
     def _is_project(self, folder: str) -> bool:
         """Return whether a folder is in a source tree."""
