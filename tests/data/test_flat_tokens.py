@@ -10,11 +10,13 @@ import shutil
 import struct
 from itertools import accumulate, chain
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+from pretrainer.data.discovery import listing
 from pretrainer.data.saved.flat import index, scan
 from pretrainer.tokenization.train import train_tokenizer
 from pretrainer.training.inputs.corpora import prepare_data
@@ -226,12 +228,37 @@ def test_what_is_not_a_whole_token_file_is_refused(stream):
         (llm_c(stream, magic=20240326), "weights"),
         (raw(weights, "<f2"), "16-bit floats"),
         (raw(weights > 0, "?"), "mask"),
-        ("\n".join(TEXTS).encode(), "holds text"),
         (b"", "no tokens"),
     ]:
         Path("x.bin").write_bytes(content)
         error = refused("prepare", "data.train=x.bin", TOKENIZER)
         assert message in error and "x.bin" in error
+
+
+def test_text_under_a_token_files_name_is_never_read_as_ids(documents, stream):
+    text = "\n".join(TEXTS)
+    for content in text.encode(), text.encode("utf-16"), gzip.compress(text.encode()):
+        Path("corpus.bin").write_bytes(content)
+        (corpus,) = loaded("corpus.bin").train
+        assert sorted(rows(corpus.main, corpus.held_out)) == sorted(documents)
+    Path("data/a.bin").write_text("Just one line\n")
+    assert "set data.format" in refused("prepare", "data.train=data")
+    Path("data/a.bin").write_text(text)
+    Path("data/b.bin").write_bytes(raw(stream))
+    assert "a.bin holds text" in refused("prepare", "data.train=data", TOKENIZER)
+
+
+def test_the_summary_shows_what_the_tokenizer_makes_of_the_ids(stream):
+    Path("a.bin").write_bytes(raw(stream))
+    remarks = loaded("a.bin").train[0].counts["remarks"]
+    assert any(TEXTS[0][:12] in remark for remark in remarks)
+
+
+def test_a_folder_of_text_is_listed_once(monkeypatch):
+    Path("data/a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    monkeypatch.setattr(listing, "_walk", walk := Mock(wraps=listing._walk))
+    succeed("prepare", "data.train=data", TOKENIZER, "--save", "saved")
+    assert walk.call_count == 1
 
 
 def test_a_broken_megatron_pair_is_refused(documents):

@@ -69,6 +69,7 @@ class _Request(NamedTuple):
     key: str
     layout: Layout
     selector: Selector | None
+    listing: Listing | None
 
 
 def _format_by_name(name: str, corpus: Corpus) -> Format | None:
@@ -265,7 +266,8 @@ def _locate_local(request: _Request) -> CorpusFiles:
         raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
 
     walk = request.selector.walk if request.selector else None
-    return _from_listing(list_local(corpus.path, key, corpus.version, walk), request, fetch)
+    listing = request.listing or list_local(corpus.path, key, corpus.version, walk)
+    return _from_listing(listing, request, fetch)
 
 
 def _locate_url(corpus: Corpus) -> CorpusFiles:
@@ -296,7 +298,7 @@ def _locate_on_store(request: _Request) -> CorpusFiles:
         return _make_file(download_file(filesystem, path), display_name(url), corpus)
 
     def attempt() -> CorpusFiles:
-        listing = list_remote(filesystem, remote, corpus.version)
+        listing = request.listing or list_remote(filesystem, remote, corpus.version)
         return _from_listing(listing, request, partial(fetch, listing))
 
     return with_retries(corpus.path, attempt)
@@ -354,16 +356,17 @@ def locate(
     key: str,
     layout: Layout = "documents",
     selector: Selector | None = None,
+    listing: Listing | None = None,
 ) -> CorpusFiles:
     """Find the files of a corpus, in a fixed order. Download those that cannot be read remotely.
 
     If files are named after splits, only those of `corpus.split` are returned. `key` is the config
-    key, for error messages.
+    key, for error messages. A caller that has already listed the path passes that `listing`.
     """
     if corpus.path == "builtin://python-docs":
         return _python_docs(corpus)
     find = _locate_remote if "://" in corpus.path else _locate_local
-    corpus_files = find(_Request(corpus, key, layout, selector))
+    corpus_files = find(_Request(corpus, key, layout, selector, listing))
     if corpus_files.files:
         return corpus_files
     if corpus_files.excluded:

@@ -11,7 +11,7 @@ from pretrainer.data.io.columns import ignored_fields, normalize_name
 from pretrainer.data.io.skip_counter import SkipCounter
 
 NO_SPLIT = "of no split"
-MAX_SURVEYED = 1000  # if none of this many records names a split, the corpus has no splits
+MAX_SURVEYED = 1000  # if none of this many records names a split, their file has no splits
 _SPLIT_FIELD = re.compile(r"((data|dataset)_?)?split(_name)?|subset|set|partition|usage|data_type")
 _FLAG_FIELD = re.compile(r"is_(train|training|test|val|valid|validation|dev)")
 _WEIGHT_FIELD = re.compile(r"((sample|example|instance|loss)_?)?weights?")
@@ -124,12 +124,12 @@ class RecordFilter:
         return None
 
     def settle_split(self) -> None:
-        """Decide, before any record is read, whether unmarked records are validation data.
+        """Decide, before any record is read, whether unmarked records belong to the split.
 
-        If some records are marked for validation, those with no mark are training data, even in a
-        file that has no split field.
+        If some records are marked for validation or testing, those with no mark are training data,
+        even in a file that has no split field.
         """
-        if self._corpus.split == "validation" and self._corpus.version > 1:
+        if self._corpus.split in ("validation", "test") and self._corpus.version > 1:
             self.drops_unmarked = not self._in_split(None)
 
     def _in_split(self, split: str | None) -> bool:
@@ -183,10 +183,14 @@ class NoSplitField(Exception):
 
 
 class SplitSurvey(RecordFilter):
-    """A filter that keeps no record, and collects the splits that the records name."""
+    """A filter that keeps no record, and collects the splits that the records name.
 
-    def __init__(self, corpus: Corpus, skips: SkipCounter) -> None:
+    It gives up on a file whose first records name none, unless it `reads_all`.
+    """
+
+    def __init__(self, corpus: Corpus, skips: SkipCounter, reads_all: bool) -> None:
         super().__init__(corpus, skips)
+        self._reads_all = reads_all
         self.splits: set[str] = set()
         self._seen = 0
 
@@ -202,6 +206,7 @@ class SplitSurvey(RecordFilter):
             if name := _standard_name(self.split_of(record) or ""):
                 self.splits.add(name)
         self._seen += 1
-        if not self.splits and (self._seen >= MAX_SURVEYED or not self._split_fields):
+        has_seen_enough = self._seen >= MAX_SURVEYED or not self._split_fields
+        if has_seen_enough and not self.splits and not self._reads_all:
             raise NoSplitField
         return "surveyed"

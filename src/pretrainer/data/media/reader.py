@@ -93,7 +93,14 @@ class MediaReader(ObjectReader):
     def _is_media_file(self, name: str) -> bool:
         return name.strip().lower().endswith(self.extensions)
 
+    def _files_with_records(self) -> Sequence[File]:
+        others = [file for file in self.files if not self._is_media_file(file.name)]
+        if len(others) < len(self.files):
+            return list(filter(_is_metadata, others))
+        return [file for file in others if not ARCHIVE.search(file.name)]
+
     def _read(self) -> Iterator[MediaRow]:  # type: ignore[override]
+        self.record_filter.settle_split()
         loose = [file for file in self.files if self._is_media_file(file.name)]
         others = [file for file in self.files if not self._is_media_file(file.name)]
         metadata = [x for x in others if _is_metadata(x) or x.name.endswith(_TRANSCRIPT_SUFFIX)]

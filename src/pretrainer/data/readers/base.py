@@ -1,6 +1,7 @@
 """The base class of all readers. It opens a corpus's files and detects their formats."""
 
 import copy
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from pretrainer.data.io.record_filter import NoSplitField, RecordFilter, SplitSu
 from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import TextSource
 
+SURVEYED_FILES = 64
 T = TypeVar("T")
 OpenFile = tuple[ByteSource, Format, TextSource | None]
 
@@ -97,11 +99,34 @@ class FileReader:
             yield record
 
     def find_splits(self) -> set[str]:
-        """Return the splits that the records' fields name, stopping early if there are none."""
+        """Return the splits that the records' fields name.
+
+        Training data may be huge, so it is searched only if a sample of its files names a split.
+        """
+        files = self._files_with_records()
+        if self.reading.split == "train" and len(files) > SURVEYED_FILES:
+            sample = files[:: math.ceil(len(files) / SURVEYED_FILES)]
+            if not any(self._splits_in(file, reads_all=False) for file in sample):
+                return set()
+        splits: set[str] = set()
+        for file in files:
+            # The records of a JSON file need not have the same fields.
+            may_vary = self.reading.split != "train" and file.format in ("json", "jsonl")
+            splits |= self._splits_in(file, reads_all=may_vary or bool(splits))
+        return splits
+
+    def _files_with_records(self) -> Sequence[File]:
+        """Return the files that may have a split field."""
+        return self.files
+
+    def _splits_in(self, file: File, reads_all: bool) -> set[str]:
         probe: Any = copy.copy(self)
+        probe.files = [file]
         probe.skips = SkipCounter(strict=False)
-        probe.record_filter = SplitSurvey(self.reading, probe.skips)
-        with suppress(NoSplitField):
+        probe.record_filter = SplitSurvey(self.reading, probe.skips, reads_all)
+        # A test file often has no labels, and is still read as far as possible to find duplicates.
+        ignored = (NoSplitField, UserError) if self.reading.split == "test" else (NoSplitField,)
+        with suppress(*ignored):
             next(iter(probe), None)  # the survey drops every record with fields, so this reads on
         return probe.record_filter.splits
 
@@ -115,6 +140,7 @@ class FileReader:
 
     def read_files(self, read: Callable[[File], Iterable[T]]) -> Iterator[T]:
         """Chain `read(file)` over all files, refusing or skipping any file that is not data."""
+        self.record_filter.settle_split()
         for file in self.files:
             try:
                 records = iter(read(file))

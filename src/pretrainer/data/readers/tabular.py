@@ -305,7 +305,8 @@ class TableReader(FileReader):
                     problem = f"{cells[0]!r:.40} looks like a title above the table. Remove it"
                 self.skips.reject("wrong number of columns", place, problem)
             elif not names:
-                yield place, columns, cells
+                if self.record_filter.keeps(cells, place):
+                    yield place, columns, cells
             elif self.record_filter.keeps(record := dict(zip(names, cells, strict=False)), place):
                 unused.check(record, place)
                 yield place, columns, cells

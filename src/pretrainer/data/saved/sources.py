@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Layout
@@ -25,18 +24,21 @@ def saved_at(path: str) -> SavedFolder | None:
     return find_saved(path) if is_folder_name else None
 
 
-def _find_flat(corpus: Corpus, key: str, layout: Layout) -> FlatCorpus | None:
+def _locate_files(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+    """Find the files of a corpus that is not a saved one, whether they hold token ids or not."""
     schema = schema_of(layout)
     is_text = corpus.format != "auto" or extension_of(corpus.path) in FORMAT_BY_EXTENSION
     if is_text or schema.is_media or schema.is_task or corpus.version == 1:
-        return None
-    found = find_flat_corpus(corpus, key) if _names_files(corpus.path) else None
-    if found and layout != "documents":
+        return locate(corpus, key, layout)
+    found, listing = find_flat_corpus(corpus, key) if _names_files(corpus.path) else (None, None)
+    if found is None:
+        return locate(corpus, key, layout, listing=listing)
+    if layout != "documents":
         raise UserError(
             f"{key}: {corpus.path} holds the token ids of documents, and this objective reads "
             f"{layout}. Name the text, or use an objective such as lm, mlm or t5."
         )
-    if found and (corpus.skip_records or corpus.max_records):
+    if corpus.skip_records or corpus.max_records:
         raise UserError(
             f"{key}: the token files of {corpus.path} are read whole. Remove data.skip_records and "
             "data.max_records, and limit the run with train.tokens."
@@ -44,18 +46,12 @@ def _find_flat(corpus: Corpus, key: str, layout: Layout) -> FlatCorpus | None:
     return found
 
 
-def holds_tokens(corpus: Corpus, key: str, layout: Layout) -> bool:
-    """Return whether `corpus` names a saved corpus or flat token files."""
-    with muted(True):
-        return bool(saved_at(corpus.path) or _find_flat(corpus, key, layout))
-
-
 def locate_corpora(corpora: Sequence[Corpus], key: str, layout: Layout) -> list[CorpusFiles]:
     """Find the files of each corpus. A saved corpus gives one item for each of its parts."""
     located: list[CorpusFiles] = []
     for corpus in corpora:
         if not (saved := saved_at(corpus.path)):
-            located.append(_find_flat(corpus, key, layout) or locate(corpus, key, layout))
+            located.append(_locate_files(corpus, key, layout))
             continue
         parts = saved_corpora(saved, corpus, key, layout)
         if len(corpora) > 1 and corpus.weight is None:

@@ -256,6 +256,7 @@ def prepare_data(
     verified_step: int | None = None,
     on_slow: Callable[[float], None] | None = None,
     tokenize: Callable[..., PreparedCorpus] | None = None,
+    check_files: Callable[[list[CorpusFiles]], None] | None = None,
 ) -> PreparedData:
     """Find and tokenize the data, or load it from the cache.
 
@@ -263,9 +264,12 @@ def prepare_data(
     `verified_step` is that of the checkpoint which rank 0 has found at `model.path`.
     `on_slow` is called with the estimated seconds if tokenizing will take long.
     `tokenize` takes the place of `prepare_corpus`, to write the tokens elsewhere than the cache.
+    `check_files` may refuse the corpora once they are found, before anything is tokenized.
     """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
+    if check_files:
+        check_files([*train, *valid])
     _warn_of_unused_keys(config)
     if resumed and config.model.path and config.model.trust_remote_code:
         register_remote_code(config.model.path)

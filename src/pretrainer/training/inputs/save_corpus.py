@@ -8,14 +8,13 @@ from pretrainer.core import storage
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.secrets import without_url_secrets
-from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.summary import PreparedCorpus
+from pretrainer.data.saved.base import TokenCorpus
 from pretrainer.data.saved.corpus import TOKENIZER_KEYS
 from pretrainer.data.saved.in_place import tokenize_in_place
 from pretrainer.data.saved.manifest import Part
 from pretrainer.data.saved.save import open_writer, require_own_folder
-from pretrainer.data.saved.sources import holds_tokens
 from pretrainer.data.schemas import schema_of
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
@@ -37,14 +36,13 @@ def _describe(prepared: PreparedCorpus) -> Part:
     )
 
 
-def _require_text(config: Config, layout: Layout) -> None:
-    for part in ("train", "valid"):
-        for corpus in config.data.corpora(part):
-            if holds_tokens(corpus, f"data.{part}", layout):
-                raise UserError(
-                    f"--save: {corpus.path} is already tokens, which data.{part} takes as they "
-                    "are. Name only text."
-                )
+def _require_text(corpora: list[CorpusFiles]) -> None:
+    for files in corpora:
+        if isinstance(files, TokenCorpus):
+            raise UserError(
+                f"--save: {files.corpus.path} is already tokens, which data.train and data.valid "
+                "take as they are. Name only text."
+            )
 
 
 def save_corpus(config: Config, name: str) -> dict[str, Any]:
@@ -60,7 +58,6 @@ def save_corpus(config: Config, name: str) -> dict[str, Any]:
         raise UserError("--save: the name is empty. Name a new or empty folder.")
     root = storage.locate(name)
     require_own_folder(root)
-    _require_text(config, layout)
     with ExitStack() as stack:
         # The folder is only touched once there are tokens to write, so a mistake leaves no trace.
         get_writer = cache(lambda: stack.enter_context(open_writer(root)))
@@ -68,7 +65,8 @@ def save_corpus(config: Config, name: str) -> dict[str, Any]:
         def tokenize_on_cluster(files: CorpusFiles, **options: Any) -> PreparedCorpus:
             return tokenize_in_place(get_writer(), files, **options)
 
-        data = prepare_data(config, tokenize=tokenize_on_cluster if config.engine.ray else None)
+        tokenize = tokenize_on_cluster if config.engine.ray else None
+        data = prepare_data(config, tokenize=tokenize, check_files=_require_text)
         folders = [corpus.main.folder.parent for corpus in (*data.train, *data.valid)]
         if not storage.is_remote(folders[0]):
             data.with_options(config)  # rejects data that the objective cannot use at any length

@@ -127,6 +127,7 @@ class FlatCorpus(TokenCorpus):
             store = RangeStore(stream.read, starts, offsets, byte_offsets, fingerprint)
             return FlatDataset(path, store, digests, any(x["chinese"] for x in facts))
 
+        beginning = vocabulary.tokenizer.decode(stream.read(0, min(16, len(stream))).tolist())
         types = sorted({np.dtype(x["dtype"]).name for x in facts if x["tokens"]})
         counts = {
             "records": index["records"],
@@ -134,6 +135,10 @@ class FlatCorpus(TokenCorpus):
             "unknown": sum(x["unknown"] for x in facts),
             "skipped": {VALIDATION_COPY: index["copies"]} if index["copies"] else {},
             "first_skipped": {VALIDATION_COPY: path},
-            "remarks": {f"read in place as {' and '.join(types)} token ids": len(facts)},
+            "remarks": {
+                f"read in place as {' and '.join(types)} token ids": len(facts),
+                # Only the user can tell ids from those of another tokenizer of the same size.
+                f"the tokenizer decodes the first ids as {beginning!r}": 1,
+            },
         }
         return PreparedCorpus(self, dataset("main"), dataset("held_out"), counts, len(facts))

@@ -21,6 +21,7 @@ from pretrainer.data.discovery.locate import without_excluded
 from pretrainer.data.discovery.splits import group_by_split
 from pretrainer.data.io.formats import FORMAT_BY_EXTENSION, File, extension_of
 from pretrainer.data.saved.flat.corpus import FlatCorpus
+from pretrainer.data.saved.flat.formats import holds_text
 
 EXTENSIONS = (".bin", ".npy", ".idx")
 # Files that lie beside token files and are neither tokens nor text to train on.
@@ -192,21 +193,36 @@ def is_megatron_prefix(path: str) -> bool:
     return all(os.path.isfile(f"{user_path(path)}{extension}") for extension in (".bin", ".idx"))
 
 
-def find_flat_corpus(corpus: Corpus, key: str) -> FlatCorpus | None:
-    """Return the flat token files that `corpus` names, or None if it names something else."""
+def find_flat_corpus(corpus: Corpus, key: str) -> tuple[FlatCorpus | None, Listing | None]:
+    """Return the flat token files that `corpus` names, or None if it names something else.
+
+    Also return the listing that was searched, if it has any files, so that `locate` can reuse it.
+    """
     if corpus.path.startswith(("http://", "https://")):
         name = display_name(corpus.path)
         if not name.endswith((".bin", ".npy")):
-            return None
+            return None, None
         path = download_url(corpus.path, allow_page=False)
-        return FlatCorpus(corpus, [File(path, name, None)])
+        return _unless_text(FlatCorpus(corpus, [File(path, name, None)])), None
     try:
         place = _Store(corpus) if is_remote(corpus.path) else _Disk(corpus)
         listing = place.listing(key, corpus.version)
     except Exception as error:
         if isinstance(error, PretrainerError) or not is_remote(corpus.path):
             raise
-        return None  # each store's client has its own exception types, which `locate` explains
+        return None, None  # each store's client has its own exceptions, which `locate` explains
+    return _find_in_listing(corpus, key, place, listing), listing if listing.entries else None
+
+
+def _unless_text(found: FlatCorpus) -> FlatCorpus | None:
+    """Return `found`, or None if its files are text that is only named like token files."""
+    is_stated = found.indexes or found.corpus.token_dtype != "auto"
+    return found if is_stated or not all(map(holds_text, found.files)) else None
+
+
+def _find_in_listing(
+    corpus: Corpus, key: str, place: _Disk | _Store, listing: Listing
+) -> FlatCorpus | None:
     notes, listed = CorpusFiles(corpus, []), listing.entries
     kept, entries = [], []
     if any(entry.path.endswith(EXTENSIONS) for entry in listed):
@@ -223,4 +239,4 @@ def find_flat_corpus(corpus: Corpus, key: str) -> FlatCorpus | None:
     found = _select_split(corpus, _data_paths(entries, place), place, key)
     found.excluded, used = notes.excluded, set(entries)
     found.ignored = [place.name(entry.path) for entry in kept if entry not in used]
-    return found
+    return _unless_text(found)

@@ -6,6 +6,7 @@
 - nanoGPT and OLMo: only ids, even if the name ends in `.npy`.
 """
 
+import codecs
 import re
 import struct
 from bisect import bisect_left
@@ -16,6 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.data.io.decompress import ByteSource
+from pretrainer.data.io.formats import File
 from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.data.store.token_shards import memory_map
 
@@ -28,7 +31,8 @@ LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by magic number; the others
 _CONTAINER = re.compile(
     rb"PK\x03\x04|\x80\x02\x8a\x0a|\x80[\x04\x05]\x95.{4}\0{4}|GGUF|lmgg|tjgg|.{4}\0{4}\{\"", re.S
 )
-_TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f]{256,}")
+_CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
+MIN_TEXT_BYTES = 256  # fewer bytes of token ids may have no control character by chance
 SAMPLES, SAMPLE_BYTES = 16, 2**14
 BATCH_SEQUENCES = 2**20
 
@@ -149,6 +153,26 @@ def _sample(content: np.ndarray) -> np.ndarray:
     return np.concatenate(blocks)
 
 
+def _is_text(content: bytes) -> bool:
+    """Return whether these bytes are text. In token ids, at least 5% are control characters."""
+    if b" " not in content and b"\n" not in content:  # as in a run of one padding token
+        return False
+    if len(content) < MIN_TEXT_BYTES:
+        text = content.decode(errors="replace")
+        return "\ufffd" not in text and not _CONTROL.search(text)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "latin-1", errors="replace")
+    return len(_CONTROL.findall(text)) < 0.01 * len(text)
+
+
+def holds_text(file: File) -> bool:
+    """Return whether a file begins with text, which may be compressed."""
+    try:
+        return _is_text(ByteSource(file).head(SAMPLE_BYTES))
+    except UserError:  # `map_file` says what is wrong with it as a token file
+        return False
+
+
 def _is_half_precision(sample: np.ndarray) -> bool:
     """Return whether these are fp16 or bf16 weights, which as uint16 fit GPT-2's vocabulary.
 
@@ -185,8 +209,11 @@ def _map_headerless(file: TokenFile, stated: str, vocab_size: int) -> MappedFile
     sample = _sample(content)
     if _is_half_precision(sample):
         raise UserError(f"{file.name} holds 16-bit floats, such as weights. Name a token file.")
-    if stated != "uint8" and _TEXT.fullmatch(sample.tobytes()):
-        raise UserError(f"{file.name} holds text, and not token ids. Set data.format=text.")
+    if stated != "uint8" and len(sample) >= MIN_TEXT_BYTES and _is_text(sample.tobytes()):
+        raise UserError(
+            f"{file.name} holds text, and not token ids. Name it apart from any token files, and "
+            "without data.token_dtype."
+        )
     if sample.max() <= 1:
         raise UserError(f"{file.name} is empty or a mask: its bytes are 0 or 1. Name a token file.")
     dtype = np.dtype(_detect_dtype(sample, len(content), vocab_size))
