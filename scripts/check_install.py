@@ -23,6 +23,7 @@ CHINESE = "preview objective=mlm objective.whole_word_masking=true data.train=ch
 NEEDS_EXTRA = [
     ("audio", "train objective=s2t data.train=sounds.tsv out=refused"),
     ("chinese", CHINESE),
+    ("curate", "curate data.train=chinese.txt out=refused"),
     ("datasets", "prepare data.train=hf://owner/name"),
     ("eval", "eval run --task lm-eval task.tasks=any"),
     ("fp8", f"train {DOCS} out=refused train.fp8=true"),
@@ -32,13 +33,14 @@ NEEDS_EXTRA = [
         "metrics",
         f"finetune text2text data.train=pairs.tsv out=refused {TINY} validation.metric=bleu",
     ),
+    ("ray", f"prepare {DOCS} engine.ray=auto"),
     ("s3", f"train {DOCS} out=s3://bucket/run"),
     ("s3", "prepare data.train=s3://bucket/corpus.txt"),
     ("tensorboard", f"train {DOCS} out=refused log.tensorboard=true"),
     ("wandb", f"train {DOCS} out=refused log.wandb=project"),
 ]
 # These must be absent, or a command above would go on to contact an online service.
-CLIENTS = ("datasets", "lm_eval", "s3fs", "wandb")
+CLIENTS = ("datasets", "lm_eval", "ray", "s3fs", "wandb")
 FILES = {
     "chinese.txt": "守塔人点亮了灯。小船都回家了。\n海鸥在墙上睡觉。\n" * 20,
     "pairs.tsv": "text_a\tlabel\n" + "".join(f"boat {n}\tBoot {n}\n" for n in range(40)),

@@ -10,8 +10,9 @@ from pretrainer.data.schemas import SCHEMAS
 def test_every_layout_has_a_schema_whose_functions_exist():
     assert SCHEMAS.keys() == set(get_args(Layout))
     for schema in SCHEMAS.values():
-        for name in ("reader", "prepare", "training_records"):
-            assert callable(schema.load(name))
+        assert callable(schema.load("reader")) and callable(schema.load("training_records"))
+        if schema.is_media or schema.is_task:  # texts and chats share one way of preparing
+            assert callable(schema.load("prepare"))
 
 
 def test_every_format_has_a_parser():
