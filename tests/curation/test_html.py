@@ -1,13 +1,18 @@
 """Extracting the text of HTML pages."""
 
 import gzip
+from pathlib import Path
 
 import pytest
 from selectolax.lexbor import LexborHTMLParser
 
+from pretrainer.curation.sources.config import ExtractionKeys
 from pretrainer.curation.sources.html import extract_page, html_to_text
 from pretrainer.curation.sources.html_nesting import limit_nesting
 from pretrainer.curation.sources.problems import NoText
+from pretrainer.curation.sources.reading import find_sources, read_documents
+from pretrainer.data.config import Corpus
+from pretrainer.data.parts.split import FilePart
 
 PROSE = [f"Paragraph {number} tells the reader one more thing about the matter, at some length, "
          "and with the commas and clauses that real prose has." for number in range(6)]  # fmt: skip
@@ -79,20 +84,44 @@ def test_a_short_page_is_kept_whole(page, text):
 @pytest.mark.parametrize(
     ("text", "encoding", "meta", "header"),
     [
-        ("今天天氣很好，我們一起去公園散步。", "big5", "", None),
-        ("今天天氣很好，裏面", "cp950", "big5", "iso-8859-1"),
-        ("香港嘅", "big5hkscs", "big5", None),
-        ("朱镕基𠮷", "gb18030", "gb2312", None),
+        ("今天天氣很好，我們一起去公園散步。", "big5", "", ""),
+        ("“Déjà vu”, said the café’s owner", "cp1252", "", ""),
+        ("今天天氣很好，裏面", "cp950", "big5", ""),
+        ("香港嘅", "big5hkscs", "big5", ""),
+        ("朱镕基𠮷", "gb18030", "gb2312", ""),
         ("Привет", "cp1251", "utf-8", "windows-1251"),
-        ("“Déjà vu”, said the café’s owner", "cp1252", "utf-8", None),
-        ("“Déjà vu”", "utf-8", "iso-8859-1", None),
-        ("今日は", "iso2022_jp", "iso-2022-jp", None),
-        *[("臺灣", name, "big5", None) for name in ("utf-16", "utf-16-be", "utf-8-sig")],
+        ("今日は①", "cp932", "shift_jis", ""),
+        ("今日は", "iso2022_jp", "iso-2022-jp", ""),
+        *[("臺灣", name, "big5", "") for name in ("utf-16", "utf-8-sig")],
     ],
 )
-def test_a_page_is_decoded_whatever_its_labels_say(text, encoding, meta, header):
+def test_a_page_is_decoded_as_a_browser_does_it(text, encoding, meta, header):
     page = f"<html><head><meta charset='{meta}'></head><body><p>{text}".encode(encoding)
-    assert extract_page(page, charset=header).text == text
+    assert extract_page(page, content_type=f"text/html; charset={header}").text == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "big5"])
+def test_a_stray_byte_costs_one_character(encoding):
+    page = f"<meta charset={encoding}><p>臺灣 ? 天氣".encode(encoding).replace(b"?", b"\xe9")
+    assert html_to_text(page) == "臺灣 \ufffd 天氣"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "meta", "given"),
+    [
+        ("utf-8", "big5", "auto"),
+        ("utf-8", "iso-8859-1", "big5"),
+        ("big5", "big5", "auto"),
+        ("big5", "utf-8", "cp950"),
+        ("utf-16", "big5", "auto"),
+    ],
+)
+def test_a_file_may_be_saved_in_another_encoding_than_it_declares(encoding, meta, given):
+    Path("a.html").write_text(f"<meta charset={meta}><p>臺灣的天氣很好", encoding)
+    corpus = Corpus(path="a.html", encoding=given)
+    (file,) = find_sources(corpus).files
+    (document,) = read_documents(FilePart(file, file.size), corpus, ExtractionKeys())
+    assert document.text == "臺灣的天氣很好"
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from pretrainer.curation.sources import warc
 from pretrainer.curation.sources.config import ExtractionKeys
 from pretrainer.curation.sources.reading import find_sources, read_documents, split_source
 from pretrainer.data.config import Corpus
+from pretrainer.data.io import limits
 
 from support import shared
 
@@ -157,6 +158,25 @@ def test_a_wrong_length_in_one_compressed_stream_costs_only_its_record():
     before, middle, after = pages(3)
     documents = read(gzip.compress(before + middle.replace(b"Page", b"A long page") + after))
     assert [x.rule for x in documents] == [None, "broken_record", None]
+
+
+def test_a_missing_length_in_one_compressed_stream_costs_only_its_record():
+    before, middle, after = pages(3)
+    documents = read(gzip.compress(before + middle.replace(b"Content-Length", b"Size") + after))
+    assert [x.rule for x in documents] == [None, "broken_record", None]
+
+
+def test_interim_responses_and_bare_line_feeds_are_read():
+    interim = record(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n\r\n<html>One")
+    bare = record(b"HTTP/1.0 200 OK\nContent-Type: text/html\n\nTwo").replace(b"\r", b"")
+    assert [x.text for x in read(b"\xef\xbb\xbf" + interim + bare)] == ["One", "Two"]
+
+
+@pytest.mark.parametrize("bomb", [record(bytes(2**20)), b"\n" * 2**20], ids=["record", "blank"])
+def test_a_file_that_expands_too_far_is_refused(bomb, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**16)
+    last = read(gzip.compress(pages(1)[0]) + gzip.compress(bomb))[-1]
+    assert last.rule == "broken_file" and "times its size" in last.detail
 
 
 def test_common_crawls_page_agrees_with_its_wet_text():

@@ -24,6 +24,7 @@ from pretrainer.curation.sources.whole_files import (
 )
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.decompress import ByteSource
+from pretrainer.data.io.encodings import is_utf8
 from pretrainer.data.io.formats import File, ReadFailure, extension_of
 from pretrainer.data.parts.records import SkippedRecord, read_records
 from pretrainer.data.parts.split import FilePart, split_file
@@ -131,8 +132,10 @@ def _unpacked(file: File, max_bytes: int) -> bytes:
 
 def _extract(file: File, kind: Kind, corpus: Corpus, keys: ExtractionKeys) -> Page:
     if kind == "html":
-        charset = None if corpus.encoding == "auto" else corpus.encoding
-        return extract_page(_unpacked(file, MAX_PAGE_BYTES + 1), keys.extractor, charset)
+        content = _unpacked(file, MAX_PAGE_BYTES + 1)
+        # As for any text file, UTF-8 comes first: pages are often saved so under their old label.
+        charset = "utf-8" if is_utf8(content) else corpus.encoding
+        return extract_page(content, keys.extractor, f"text/html; charset={charset}")
     if kind in ("pdf", "docx"):
         if _head(file).startswith(b"version https://git-lfs"):
             raise NoText("broken_file", "it is a Git LFS pointer. Fetch it with `git lfs pull`")

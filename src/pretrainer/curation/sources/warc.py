@@ -15,7 +15,7 @@ from pretrainer.curation.sources.docx import extract_docx
 from pretrainer.curation.sources.html import Page, extract_page, looks_like_html
 from pretrainer.curation.sources.pdf import extract_pdf
 from pretrainer.curation.sources.problems import MAX_PAGE_BYTES, NoText, require, too_large
-from pretrainer.curation.sources.warc_records import WarcFile, WarcRecord, parse_headers
+from pretrainer.curation.sources.warc_records import WarcFile, WarcRecord, read_header
 from pretrainer.data.io.formats import File
 from pretrainer.data.parts.split import FilePart
 
@@ -24,9 +24,6 @@ _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _VAGUE_TYPES = ("", "application/octet-stream")
 _DOCX_TYPE = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 _DECODING_ERRORS: tuple[Any, ...] = (OSError, zlib_ng.error)
-_END_OF_HEADERS = re.compile(rb"\n\r?\n")
-_STATUS = re.compile(rb"\s*HTTP/\S+ +(\d{3})")
-_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""", re.I)
 _CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]{1,8}[ \t]*(;[^\n]*)?\r\n")
 
 
@@ -41,8 +38,8 @@ def split_warc(file: File, part_bytes: int) -> list[FilePart]:
     """Divide a file at the first record after every `part_bytes`, and read only near there."""
     starts = [0]
     with file.open() as raw:
-        warc = WarcFile(file, raw)
-        offset = warc.first_offset
+        warc = WarcFile(raw, file.name)
+        offset = 0
         while (offset := warc.next_record(offset + part_bytes, file.size)) < file.size:
             starts.append(offset)
     if len(starts) == 1:
@@ -72,7 +69,11 @@ def _inflate(body: bytes, window_bits: int) -> bytes:
 
 
 def _decode_body(body: bytes, headers: dict[str, str]) -> bytes:
-    """Undo the transfer and content encodings. Some crawlers do that, but keep the headers."""
+    """Undo the transfer and content encodings.
+
+    FastWARC's `auto_decode` takes a cut gzip body for a whole one. It also refuses raw deflate, and
+    a body that the crawler has decoded while keeping these headers.
+    """
     names = f"{headers.get('content-encoding', '')},{headers.get('transfer-encoding', '')}"
     for name in reversed(re.findall(r"[\w-]+", names.lower())[:4]):
         try:
@@ -96,17 +97,15 @@ def _decode_body(body: bytes, headers: dict[str, str]) -> bytes:
 
 def _parse_response(content: bytes) -> tuple[dict[str, str], bytes]:
     """Return the headers and the body of a successful HTTP response."""
-    start = 0
-    while True:
-        status, end = _STATUS.match(content, start), _END_OF_HEADERS.search(content, start)
-        if not status or not end:
-            raise NoText("broken_record", "the record holds no whole HTTP header")
-        if not status[1].startswith(b"1"):  # such as 100 Continue, which precedes the response
-            break
-        start = end.end()
-    if status[1] != b"200":
-        raise NoText("http_status", f"the HTTP status is {status[1].decode()}")
-    return parse_headers(content[start : end.start()]), content[end.end() :]
+    stream = io.BytesIO(content.lstrip())
+    status, headers = read_header(stream, has_status_line=True)
+    while status and status < 200:  # such as 100 Continue, which precedes the response
+        status, headers = read_header(stream, has_status_line=True)
+    if status is None:
+        raise NoText("broken_record", "the record holds no valid HTTP header")
+    if status != 200:
+        raise NoText("http_status", f"the HTTP status is {status}")
+    return headers, stream.read()
 
 
 def _extract(record: WarcRecord, extractor: Extractor) -> Page:
@@ -132,8 +131,7 @@ def _extract(record: WarcRecord, extractor: Extractor) -> Page:
         if media_type == _DOCX_TYPE:
             return extract_docx(io.BytesIO(body))
         if media_type in _HTML_TYPES or looks_like_html(body):
-            charset = _CHARSET.search(content_type)
-            return extract_page(body, extractor, charset[1] if charset else None)
+            return extract_page(body, extractor, content_type)
     raise NoText("not_text", f"it is {media_type[:80] or 'of no type'}, and not HTML or PDF")
 
 
@@ -142,7 +140,11 @@ def read_warc(part: FilePart, extractor: Extractor) -> Iterator[Document]:
     file = part.file
     start = part.start if isinstance(part, WarcPart) else 0
     with file.open() as raw:
-        for record in WarcFile(file, raw).records(start, start + part.size):
+        previous, repeats = None, 0
+        for record in WarcFile(raw, file.name).records(start, start + part.size):
+            repeats = repeats + 1 if record.offset == previous else 0
+            previous = record.offset
+            place = f"{record.offset}+{repeats}" if repeats else record.offset
             headers = record.headers
             if headers.get("warc-type", "").lower() in _NOT_DOCUMENTS and not record.damage:
                 continue
@@ -152,7 +154,7 @@ def read_warc(part: FilePart, extractor: Extractor) -> Iterator[Document]:
                 "title": None,
                 "warc_record_id": headers.get("warc-record-id"),
             }
-            document = Document("", f"{file.name}:{record.place}", file.name, fields)
+            document = Document("", f"{file.name}:{place}", file.name, fields)
             try:
                 document.text, fields["title"] = _extract(record, extractor)
             except NoText as problem:

@@ -44,7 +44,7 @@ class _FixedBlockReader:
         return data
 
 
-class _MultiStreamReader:
+class MultiStreamReader:
     """Decompresses concatenated streams, up to the end of the file.
 
     Python's own readers silently treat a damaged later stream as the end of the file.
@@ -53,10 +53,12 @@ class _MultiStreamReader:
     def __init__(self, raw: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
         self._raw, self._new_decompressor = raw, new_decompressor
         self._decompressor = new_decompressor()
+        self.stream_start = raw.tell()  # the file offset of the stream that is being read
 
     def read1(self, count: int) -> bytes:
         while True:
-            packed = b""
+            # zlib's decompressor hands back the input that it has not used. The others keep it.
+            packed = getattr(self._decompressor, "unconsumed_tail", b"")
             if self._decompressor.eof:
                 packed = self._decompressor.unused_data.lstrip(b"\0")  # padding
                 while not packed:
@@ -64,7 +66,8 @@ class _MultiStreamReader:
                         return b""
                     packed = block.lstrip(b"\0")
                 self._decompressor = self._new_decompressor()
-            elif self._decompressor.needs_input:
+                self.stream_start = self._raw.tell() - len(packed)
+            elif getattr(self._decompressor, "needs_input", not packed):
                 packed = self._raw.read(COMPRESSED_BLOCK_BYTES)
                 if not packed:
                     raise EOFError("it ends in the middle of a compressed stream")
@@ -82,20 +85,20 @@ def _open_compressed(raw: Any, start: bytes, version: int) -> Any:
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(_FixedBlockReader(raw))  # type: ignore[call-overload]
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
-        return _MultiStreamReader(raw, _zstd_decompressor)
+        return MultiStreamReader(raw, _zstd_decompressor)
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
-        return bz2.open(raw) if version == 1 else _MultiStreamReader(raw, bz2.BZ2Decompressor)
+        return bz2.open(raw) if version == 1 else MultiStreamReader(raw, bz2.BZ2Decompressor)
     if start.startswith(b"\xfd7zXZ"):
-        return lzma.open(raw) if version == 1 else _MultiStreamReader(raw, lzma.LZMADecompressor)
+        return lzma.open(raw) if version == 1 else MultiStreamReader(raw, lzma.LZMADecompressor)
     return None
 
 
-class _ExpansionGuard(io.RawIOBase):
+class ExpansionGuard(io.RawIOBase):
     """Raises an error once a compressed file has expanded to too many times its size."""
 
     def __init__(self, stream: Any, raw: BinaryIO, name: str) -> None:
         self._stream, self._raw, self._name = stream, raw, name
-        self._bytes_read = 0
+        self._start, self._bytes_read = raw.tell(), 0
 
     def readable(self) -> bool:
         return True
@@ -103,7 +106,8 @@ class _ExpansionGuard(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read1(min(len(buffer), BLOCK_BYTES))
         self._bytes_read += len(data)
-        limits.check_expansion(self._bytes_read, self._raw.tell(), self._name, "unpack it yourself")
+        packed = self._raw.tell() - self._start
+        limits.check_expansion(self._bytes_read, packed, self._name, "unpack it yourself")
         buffer[: len(data)] = data
         return len(data)
 
@@ -126,7 +130,7 @@ class ByteSource:
                     if start.startswith(magic):
                         raise NotData(f"{self.file.name} is {description}.")
                 if stream := _open_compressed(raw, start, self.file.version):
-                    yield io.BufferedReader(_ExpansionGuard(stream, raw, self.file.name)), raw
+                    yield io.BufferedReader(ExpansionGuard(stream, raw, self.file.name)), raw
                 else:
                     yield raw, raw
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:

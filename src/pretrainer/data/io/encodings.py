@@ -33,7 +33,7 @@ def _sample(source: ByteSource) -> bytes:
     return sample or start
 
 
-def _is_utf8(sample: bytes) -> bool:
+def is_utf8(sample: bytes) -> bool:
     """Return whether a sample is mostly valid UTF-8.
 
     A few invalid bytes are allowed, since decoding reports them later with their line number. Many
@@ -76,7 +76,7 @@ def detect_encoding(source: ByteSource, given: str) -> str:
 
     sample = _sample(source)
     # The library is not asked about UTF-8: it misreads about 1 in 500 such files.
-    if _is_utf8(sample) and (given == "auto" or not sample.isascii()):
+    if is_utf8(sample) and (given == "auto" or not sample.isascii()):
         return "utf-8"
     candidates = _CANDIDATES if given == "auto" else _WITH_BOM
     # Test the sample as one chunk. In small chunks, Windows-1252 apostrophes can look Japanese.
