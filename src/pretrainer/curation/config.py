@@ -12,16 +12,12 @@ from pretrainer.core.files import user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.curation.dedup.config import DedupKeys
 from pretrainer.curation.filters.config import RuleKeys
-from pretrainer.curation.filters.content_config import ContentKeys
+from pretrainer.curation.filters.content_config import ContentKeys, as_list
 from pretrainer.curation.sources.config import ExtractionKeys
 from pretrainer.data.config import Corpus, DataConfig, Reading
 from pretrainer.engine.config import EngineConfig
 
 JobSource = Mapping[str, Any] | str | os.PathLike[str] | None
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 class CurateConfig(ContentKeys, RuleKeys, DedupKeys, ExtractionKeys):
@@ -30,7 +26,7 @@ class CurateConfig(ContentKeys, RuleKeys, DedupKeys, ExtractionKeys):
     preset: Literal["safe", "web"] = "safe"
     """`safe` extracts text and removes duplicates, and judges no content. `web` also applies
     FineWeb-2's rules on language and quality, and masks personal data and keys."""
-    filters: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    filters: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """[Your own filters](curation.md#your-own-filter), each as `FILE.py:FUNCTION` or
     `MODULE:FUNCTION`."""
 

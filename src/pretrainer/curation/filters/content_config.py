@@ -8,19 +8,20 @@ from pretrainer.core.config import Auto, Location, Section
 from pretrainer.data.config import Corpus
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """Return the values of a key that takes none, one or several."""
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _as_entries(value: Any) -> list[Any]:
-    return [x if isinstance(x, dict | Corpus) else {"path": x} for x in _as_list(value)]
+    return [x if isinstance(x, dict | Corpus) else {"path": x} for x in as_list(value)]
 
 
 def _as_labels(value: Any) -> list[Any]:
     """Turn `true` and `false`, which YAML has read as booleans, back into names."""
-    return [str(x).lower() if isinstance(x, bool) else x for x in _as_list(value)]
+    return [str(x).lower() if isinstance(x, bool) else x for x in as_list(value)]
 
 
 Entries = Annotated[tuple[Corpus, ...], BeforeValidator(_as_entries)]
