@@ -241,6 +241,8 @@ def test_text_under_a_token_files_name_is_never_read_as_ids(documents, stream):
         Path("corpus.bin").write_bytes(content)
         (corpus,) = loaded("corpus.bin").train
         assert sorted(rows(corpus.main, corpus.held_out)) == sorted(documents)
+    (corpus,) = loaded("corpus.bin", "data.version=1").train
+    assert sorted(rows(corpus.main, corpus.held_out)) == sorted(documents)
     Path("data/a.bin").write_text("Just one line\n")
     assert "set data.format" in refused("prepare", "data.train=data")
     Path("data/a.bin").write_text(text)
@@ -248,10 +250,12 @@ def test_text_under_a_token_files_name_is_never_read_as_ids(documents, stream):
     assert "a.bin holds text" in refused("prepare", "data.train=data", TOKENIZER)
 
 
-def test_the_summary_shows_what_the_tokenizer_makes_of_the_ids(stream):
+def test_the_summary_shows_what_the_tokenizer_makes_of_the_ids(documents, stream):
     Path("a.bin").write_bytes(raw(stream))
-    remarks = loaded("a.bin").train[0].counts["remarks"]
-    assert any(TEXTS[0][:12] in remark for remark in remarks)
+    Path("b.bin").write_bytes(raw(documents[-1]))
+    printed = command("prepare", "data.train=a.bin", "data.valid=b.bin", TOKENIZER).err
+    training, validation = printed.split("For validation:")
+    assert TEXTS[0][:12] in training and TEXTS[-1][:3] in validation
 
 
 def test_a_folder_of_text_is_listed_once(monkeypatch):
@@ -259,6 +263,13 @@ def test_a_folder_of_text_is_listed_once(monkeypatch):
     monkeypatch.setattr(listing, "_walk", walk := Mock(wraps=listing._walk))
     succeed("prepare", "data.train=data", TOKENIZER, "--save", "saved")
     assert walk.call_count == 1
+
+
+def test_the_shards_of_a_saved_corpus_are_not_token_files():
+    Path("a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    succeed("prepare", "data.train=a.txt", TOKENIZER, "--save", "saved")
+    for path in "saved/pretrainer-shards", "saved/pretrainer-shards/*/main/tokens-*.bin":
+        assert "saved corpus" in refused("prepare", f"data.train={path}", TOKENIZER)
 
 
 def test_a_broken_megatron_pair_is_refused(documents):

@@ -283,6 +283,10 @@ def prepare_data(
             processor, base, *_prepare_all(train, valid, processor, layout, prepare)
         )
     if not quiet:
-        for corpus in data.train + data.valid:
+        for corpus in data.train:
+            corpus.print_summary()
+        if data.valid:
+            notice("For validation:")
+        for corpus in data.valid:
             corpus.print_summary()
     return data

@@ -12,6 +12,7 @@ from pretrainer.core.console import muted, notice, pluralize, warn
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.retries import with_retries
+from pretrainer.core.run_files import CORPUS_SHARDS
 from pretrainer.core.storage import in_parallel, is_remote, locate, translate_errors
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.corpus_files import CorpusFiles
@@ -134,6 +135,12 @@ def _data_paths(entries: list[ListedFile], place: _Disk | _Store) -> dict[str, s
     """Return the paths of the files that hold ids, by relative path. An `.idx` names its `.bin`."""
     paths = {}
     for path, relative, _ in entries:
+        saved, is_saved, _ = place.name(path).partition(f"{CORPUS_SHARDS}/")
+        if is_saved:
+            raise UserError(
+                f"{place.name(path)} is part of a saved corpus. Name the whole corpus by its "
+                f"folder, {saved or './'}."
+            )
         if _LOSS_MASK.search(os.path.basename(path)):
             raise UserError(
                 f"{place.name(path)} says which tokens to train on, which Pretrainer cannot apply "
