@@ -264,3 +264,13 @@ def test_an_error_in_the_good_examples_says_where_their_keys_go():
     job = {"data.train": "a.jsonl", "out": "out", "curate.identify_language": False}
     with pytest.raises(UserError, match=r"good_examples=\[\{path: good.jsonl"):
         pretrainer.curate(job | {"curate.good_examples": "good.jsonl"})
+
+
+@pytest.mark.integration
+def test_a_missing_bucket_is_refused_before_any_work(s3, corpus, empty_cache):
+    data = f"data.train={corpus}"
+    assert "out: cannot write to s3://none/a" in refused("curate", data, "out=s3://none/a")
+    assert "--save: cannot write to s3://none/a" in refused(
+        "prepare", data, "--save", "s3://none/a"
+    )
+    assert not (empty_cache / "tokenizers").exists()

@@ -58,8 +58,9 @@ class OutputFolder:
 
     def require_ours(self) -> None:
         """Raise an error unless the folder is new, empty, or the output of an earlier job."""
-        if storage.is_file(self.path):
+        if not storage.is_remote(self.path) and self.path.is_file():
             raise UserError(f"out: {self.name} is a file. Name a new or empty folder.")
+        task_files.require_writable(self.path, "out")
         names = storage.list_names(self.path)
         others = [x for x in names if x not in (LOCK, LEASE) and not x.startswith(PARTIAL)]
         if others and not self._read_manifest():

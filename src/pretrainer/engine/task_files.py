@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core import storage
-from pretrainer.core.files import atomic, write_versioned
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import PARTIAL, atomic, temporary_name, write_versioned
 
 
 def absolute(path: Path) -> Path:
@@ -55,6 +56,22 @@ def write_versioned_file(path: Path, kind: str, version: int, content: Mapping[s
     """Do what `write_versioned` does, on a disk or on an object store."""
     with output_file(path) as local:
         write_versioned(local, kind, version, content)
+
+
+def require_writable(folder: Path, key: str) -> None:
+    """Raise a `UserError` unless files can be written below `folder`, which need not exist."""
+    try:
+        if storage.is_remote(folder):
+            probe = folder / temporary_name("probe")
+            write_bytes(probe, b"")
+            storage.remove_file(probe)
+        else:
+            existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing, prefix=PARTIAL).close()
+    except OSError as error:
+        raise UserError(
+            f"{key}: cannot write to {folder}: {error.strerror}. Check the name and your access."
+        ) from None
 
 
 def remove_tree(folder: Path) -> None:

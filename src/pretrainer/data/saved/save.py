@@ -23,7 +23,7 @@ from pretrainer.core.files import (
 from pretrainer.core.run_files import CORPUS_MANIFEST, CORPUS_SHARDS
 from pretrainer.data.saved.local_files import ALWAYS_HASHED, FileChecker, for_each_file
 from pretrainer.data.saved.manifest import Checksums, Manifest, mark_unfinished
-from pretrainer.engine.task_files import remove_tree
+from pretrainer.engine.task_files import remove_tree, require_writable
 from pretrainer.tokenization.processor import Processor
 
 
@@ -43,6 +43,7 @@ def require_own_folder(root: Path) -> None:
             f"--save: {root} holds other files, such as {others[0]}. Name a new or empty folder, "
             "or a corpus that was saved before."
         )
+    require_writable(root, "--save")
 
 
 class CorpusWriter:
@@ -141,10 +142,4 @@ def open_writer(root: Path) -> Iterator[CorpusWriter]:
     checker = FileChecker(root / CORPUS_SHARDS)
     busy = f"--save: another process is saving to {root}. Wait for it, or name another folder."
     with locked(checker.cache / "saving.lock", busy, wait=False):
-        try:
-            writer = CorpusWriter(root, checker)
-        except OSError as error:
-            raise UserError(
-                f"--save: cannot write to {root}: {error.strerror}. Check the name and your access."
-            ) from None
-        yield writer
+        yield CorpusWriter(root, checker)
