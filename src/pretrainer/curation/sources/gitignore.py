@@ -1,7 +1,7 @@
 """Matches paths against one `.gitignore` file, as git does.
 
-A pattern here matches a path itself, and never the contents of a matching folder. `pathspec` matches
-both, and so gives other results than git once a pattern negates a folder.
+A pattern here matches a path itself, and never the contents of a matching folder. `pathspec`
+matches both, and so gives other results than git once a pattern negates a folder.
 """
 
 import fnmatch
