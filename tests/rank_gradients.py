@@ -198,6 +198,7 @@ def check_cases(cases, rank_info, report_error, listener):
     warnings.filterwarnings("error", "FSDP")
     with process_group(rank_info, CPU, 120, report_error, listener) as comm:
         for name, case in cases.items():
+            comm.heartbeat()  # the timeout is for one case
             try:
                 (check_compiled if case.kernels.compile else check)(case, comm)
             except Exception:

@@ -205,7 +205,8 @@ def keep(document):
 def test_two_workers_give_the_same_bytes_after_a_worker_and_the_driver_are_killed():
     write_dirty_corpus("crawl")
     Path("filters.py").write_text(KILLING_FILTER)
-    job = ["curate", "data.train=crawl", "curate.filters=filters.py:keep"]
+    keys = ["curate.filters=filters.py:keep", "curate.identify_language=false"]
+    job = ["curate", "data.train=crawl", *keys]
     succeed(*job, "out=one", "engine.workers=1")
     Path("kill-1700").write_text("driver")
     process = spawn(*job, "out=two", "engine.workers=2")

@@ -77,4 +77,5 @@ def test_a_closure_runs_in_workers():
     write_dirty_corpus("crawl")
     limit = 5
     job = {"data.train": "crawl", "out": "out", "engine.workers": 2}
+    job["curate.identify_language"] = False
     assert pretrainer.curate(job, filters=[lambda x: x.fields["number"] < limit])["kept"] == limit

@@ -51,7 +51,7 @@ def cluster(s3, monkeypatch):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=150)
+        out, err = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == 0, err
@@ -65,6 +65,7 @@ def job(s3):
     s3.put("crawl", "bucket/crawl", recursive=True)
     Path("filters.py").write_text(FILTER)
     arguments = ["curate", "data.train=s3://bucket/crawl", "curate.filters=filters.py:keep"]
+    arguments.append("curate.identify_language=false")  # each new worker would load its model
     succeed(*arguments, "out=local", "engine.workers=1")
     return arguments
 

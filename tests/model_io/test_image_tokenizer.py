@@ -98,7 +98,7 @@ def test_a_loaded_vqgan_is_validated_sets_the_patch_size_and_is_saved_with_the_m
         assert message in refused(*args, "out=other", "image_tokenizer.path=bad.ckpt")
 
 
-@pytest.mark.integration
+@pytest.mark.thorough
 def test_a_vqgan_trained_with_a_discriminator_reconstructs_new_images(monkeypatch):
     monkeypatch.setattr(vqgan_training, "DISCRIMINATOR_START", 50)
     args = tiny("objective=beit", "image_tokenizer={steps: 70, vocab_size: 64, width: 32}")

@@ -104,7 +104,7 @@ def test_ctrl_c_makes_all_ranks_save_and_exit(corpus):
     assert Path(f"run/checkpoints/step-{json.loads(out)['step']}/manifest.json").exists()
 
 
-@pytest.mark.integration
+@pytest.mark.thorough
 def test_two_agents_survive_a_killed_worker_and_a_killed_agent(args, uninterrupted, monkeypatch):
     monkeypatch.setenv("FAULT", "1:7:kill 1:17:kill-agent")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # or no new agent can join

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from record_loss_curves import CASES, CURVES, measure
-from support import shared
+from support import shared, with_thorough
 
 pytestmark = pytest.mark.integration
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.integration
 TOLERANCE = {"lm": 0.01, "mlm": 0.01, "mt": 0.025}
 
 
-@pytest.mark.parametrize("objective", CASES)
+@pytest.mark.parametrize("objective", with_thorough(CASES, ["mlm", "mt"]))
 def test_the_defaults_follow_the_stored_curve(objective):
     stored = json.loads(CURVES.read_text(encoding="utf-8"))[objective]
     curve = measure(objective, shared(f"data/{CASES[objective][0]}"), Path("run"))

@@ -21,7 +21,8 @@ def curate(
     from pretrainer.curation.config import load_job
 
     if isinstance(config, str) and "=" in config and not config.endswith((".yaml", ".yml")):
-        config, overrides = None, (config, *overrides)
+        overrides = (config, *overrides)
+        config = None
     job = load_job(config, overrides)
     from pretrainer.curation import pipeline
 
