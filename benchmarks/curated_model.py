@@ -75,7 +75,7 @@ def main() -> None:
         for name, count in documents.items():
             scores = []
             for seed in range(args.seeds):
-                run = [f"data.train={name}", f"seed={seed}", f"out=runs/{name}-{seed}"]
+                run = [f"data.train={name}", f"train.seed={seed}", f"out=runs/{name}-{seed}"]
                 scores.append(pretrainer("train", *keys, *run)["valid"]["bits_per_byte"])
             each = ", ".join(f"{score:.3f}" for score in scores)
             row = {"documents": count, "bits per byte": f"{median(scores):.3f}", "by seed": each}

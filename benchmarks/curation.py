@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -70,10 +71,10 @@ class Benchmark:
         self.extracted = pq.read_table("out/kept")["text"].to_pylist()
         write_texts(Path("text"), recombined(self.extracted, args.megabytes))
 
-    def ours(self, source: str, *keys: str, workers: int = 0) -> dict[str, Any]:
-        shutil.rmtree("out", ignore_errors=True)
+    def ours(self, source: str, *keys: str, workers: int = 0, out: str = "out") -> dict[str, Any]:
+        shutil.rmtree(out, ignore_errors=True)
         keys += (f"data.train={source}", f"engine.workers={workers or self.args.workers}")
-        return measure(sys.executable, "-m", "pretrainer", "curate", *keys, "out=out", "--json")
+        return measure(sys.executable, "-m", "pretrainer", "curate", *keys, f"out={out}", "--json")
 
     def peer(self, kind: str, source: str) -> dict[str, Any]:
         shutil.rmtree("out", ignore_errors=True)
@@ -142,14 +143,24 @@ class Benchmark:
             write_crawl(Path("crawl-10"), self.pages, 10)
             write_texts(Path("text-10"), recombined(self.extracted, 10 * self.args.megabytes))
 
+    def _two_jobs(self, source: str, *keys: str) -> float:
+        """Return the time of two separate jobs at once, each with one worker."""
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(self.ours, source, *keys, workers=1, out=out) for out in "ab"]
+        return max(job.result()["seconds"] for job in jobs)
+
     def workers(self) -> None:
+        """Compare two workers with one, and with what the machine gives two unrelated jobs."""
         self._large_inputs()
         rows = []
         for source, keys in (("crawl-10", [WEB]), ("text-10", [])):
             first, one, second = (self.ours(source, *keys, workers=n)["seconds"] for n in (2, 1, 2))
             two = (first + second) / 2
             times = {"1 worker, s": f"{one:.1f}", "2 workers, s": f"{two:.1f}"}
-            rows.append({"": source, **times, "speed-up": f"{one / two:.2f}"})
+            ceiling = 2 * one / self._two_jobs(source, *keys)
+            rows.append(
+                {"": source, **times, "speed-up": f"{one / two:.2f}", "two jobs": f"{ceiling:.2f}"}
+            )
         table("Two workers", rows)
 
     def size(self) -> None:

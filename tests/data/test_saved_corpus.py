@@ -322,3 +322,13 @@ def test_it_trains_resumes_evaluates_and_plans(corpus):
     assert succeed("prepare", "data.train=moved", "model.path=run")["vocab_size"] == 320
     plan = succeed("plan", "data.train=moved", "train.epochs=9", "data.seq_len=32", "--gpu", "h100")
     assert plan["vocab_size"] < 400 and plan["steps"]
+
+
+def test_the_only_copy_of_a_text_is_not_replaced():
+    first, second = write("a.txt", stories(40)), write("b.txt", stories(40, seed=1))
+    saving = ["tokenizer.vocab_size=300", "--save", "tokens"]
+    succeed("prepare", f"data.train={first}", *saving)
+    before = tree("tokens")
+    Path(first).unlink()
+    assert "holds the tokens of a.txt" in refused("prepare", f"data.train={second}", *saving)
+    assert tree("tokens") == before

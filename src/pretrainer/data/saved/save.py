@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,8 @@ from pretrainer.core.files import (
     writable_folder,
 )
 from pretrainer.core.run_files import CORPUS_MANIFEST, CORPUS_SHARDS
+from pretrainer.data.config import Corpus
+from pretrainer.data.discovery.locate import require_present
 from pretrainer.data.saved.local_files import ALWAYS_HASHED, FileChecker, for_each_file
 from pretrainer.data.saved.manifest import Checksums, Manifest, mark_unfinished
 from pretrainer.engine.task_files import remove_tree, require_writable
@@ -44,6 +46,22 @@ def require_own_folder(root: Path) -> None:
             "or a corpus that was saved before."
         )
     require_writable(root, "--save")
+
+
+def require_replaceable(root: Path, sources: Collection[str]) -> None:
+    """Refuse to replace a corpus that holds the only copy of text which is not among `sources`."""
+    with suppress(DamagedFile, FileNotFoundError):
+        earlier = Manifest.read(root)
+        for part in (*earlier.train, *earlier.valid) if earlier else ():
+            if part.source in sources:
+                continue
+            try:
+                require_present(Corpus(path=part.source), "--save")
+            except UserError:
+                raise UserError(
+                    f"--save: {root} holds the tokens of {part.source}, which is not found, so "
+                    "they would be lost. Name a new folder, or delete this one."
+                ) from None
 
 
 class CorpusWriter:

@@ -14,7 +14,7 @@ from pretrainer.data.saved.base import TokenCorpus
 from pretrainer.data.saved.corpus import TOKENIZER_KEYS
 from pretrainer.data.saved.in_place import tokenize_in_place
 from pretrainer.data.saved.manifest import Part
-from pretrainer.data.saved.save import open_writer, require_own_folder
+from pretrainer.data.saved.save import open_writer, require_own_folder, require_replaceable
 from pretrainer.data.schemas import schema_of
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
@@ -58,6 +58,8 @@ def save_corpus(config: Config, name: str) -> dict[str, Any]:
         raise UserError("--save: the name is empty. Name a new or empty folder.")
     root = storage.locate(name)
     require_own_folder(root)
+    corpora = (*config.data.corpora("train"), *config.data.corpora("valid"))
+    require_replaceable(root, [corpus.path for corpus in corpora])
     with ExitStack() as stack:
         # The folder is only touched once there are tokens to write, so a mistake leaves no trace.
         get_writer = cache(lambda: stack.enter_context(open_writer(root)))
