@@ -219,8 +219,11 @@ def upload(file: Path, target: Any) -> None:
 
 
 def remove_file(path: Any) -> None:
-    """Delete a remote file if it exists. `unlink` would treat a name with `[` or `*` as a glob."""
-    with suppress(FileNotFoundError):
+    """Delete a file if it exists, on a disk or an object store."""
+    if not is_remote(path):
+        path.unlink(missing_ok=True)
+        return
+    with suppress(FileNotFoundError):  # `unlink` would treat a name with `[` or `*` as a glob
         retry_remote(path, partial(path.fs.rm_file, path.path))
 
 

@@ -25,19 +25,11 @@ from pretrainer.data.discovery import curated
 from pretrainer.engine import task_files
 from pretrainer.training.run_dir.lease import Lease, holder_id
 
-CLASSIFIER = "classifier"
 # A digest of the settings and of the input files' timestamps. It is not in the manifest, so that
 # copies of the same input give the same manifest.
 FINGERPRINT = ".fingerprint"
 SCAN_PREFIX = "scan-"  # of the folders in `.work` that hold the results of the first pass
 _OUTPUT_FILE = re.compile(rf"\d{{5,}}\.parquet|{re.escape(PARTIAL)}.*")
-
-
-def _remove_file(path: Path) -> None:
-    if storage.is_remote(path):
-        storage.remove_file(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 class OutputFolder:
@@ -49,6 +41,7 @@ class OutputFolder:
         self.kept, self.removed = self.path / curated.KEPT, self.path / curated.REMOVED
         self.manifest = self.path / curated.MANIFEST
         self.work = self.path / curated.WORK
+        self.stage_work = self.work / "stages"  # what the stages store for the workers
         self._lease: Lease | None = None
 
     def contains(self, path: Path) -> bool:
@@ -101,7 +94,7 @@ class OutputFolder:
                 if not self._has_progress():
                     task_files.remove_tree(self.work)
                     if is_new:  # `train` would refuse a corpus folder that holds this one
-                        _remove_file(self.manifest)
+                        storage.remove_file(self.manifest)
                 raise
 
     def _has_progress(self) -> bool:
@@ -152,7 +145,7 @@ class OutputFolder:
             return
         task_files.remove_tree(work)
         old = [x / name for x in (self.kept, self.removed) for name in self._output_files(x)]
-        storage.in_parallel(_remove_file, [*old, self.path / curated.REPORT])
+        storage.in_parallel(storage.remove_file, [*old, self.path / curated.REPORT])
         task_files.write_bytes(work / "started", b"")
 
     def write_file_list(self, entries: Iterable[Mapping[str, Any]]) -> None:
@@ -165,14 +158,16 @@ class OutputFolder:
 
     def keep_classifier(self, trained: Path) -> None:
         for name, path in storage.list_files(trained).items():
-            task_files.write_bytes(self.path / CLASSIFIER / name, task_files.read_bytes(path))
+            task_files.write_bytes(
+                self.path / curated.CLASSIFIER / name, task_files.read_bytes(path)
+            )
 
     def finish(self, fingerprint: str, content: Mapping[str, Any]) -> None:
         """Mark the output as complete, after deleting what killed workers have left."""
         for folder in (self.path, self.kept, self.removed):
             for name in storage.list_names(folder):
                 if name.startswith(PARTIAL):
-                    _remove_file(folder / name)
+                    storage.remove_file(folder / name)
         task_files.write_bytes(self.path / FINGERPRINT, fingerprint.encode())
         counts = {
             "kept_files": len(self._output_files(self.kept)),

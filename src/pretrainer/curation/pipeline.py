@@ -18,7 +18,7 @@ from pretrainer.curation.dedup import find as dedup
 from pretrainer.curation.document import Stage
 from pretrainer.curation.filters import content_stages
 from pretrainer.curation.filters.web_stages import build_web_stages
-from pretrainer.curation.folder import CLASSIFIER, SCAN_PREFIX, OutputFolder
+from pretrainer.curation.folder import SCAN_PREFIX, OutputFolder
 from pretrainer.curation.held_out import HeldOutCopies
 from pretrainer.curation.report import Step, render_report
 from pretrainer.curation.scan import (
@@ -92,7 +92,7 @@ def _build_stages(
     engine: Engine,
 ) -> list[Stage]:
     """Return the stages that may remove a document, in the order in which they run."""
-    keys, work = job.curate, folder.work / "stages"
+    keys, work = job.curate, folder.stage_work
     read_texts = partial(_read_texts, keys, folder.path)
     stages: list[Stage] = []
     if held_out := _held_out_corpora(job, sources):
@@ -152,7 +152,8 @@ def _curate(
     fingerprints = [stage.fingerprint for stage in stages]
     versions = metadata.version("pretrainer"), WORK_VERSION, dedup.VERSION
     scan_key = value_digest(versions, keys.model_dump(mode="json"), fingerprints)
-    job_key = value_digest(scan_key, input_key(sources), summary.unread(sources))
+    unread = summary.unread(sources)
+    job_key = value_digest(scan_key, input_key(sources), unread)
     # A user's filter may depend on anything, so its result is never taken to be up to date.
     if not (keys.filters or functions) and (result := folder.finished_result(job_key)):
         notice(f"{folder.name} is up to date.")
@@ -168,7 +169,7 @@ def _curate(
     dedup_work, write_work = folder.work / f"dedup-{job_key}", folder.work / f"write-{job_key}"
     duplicates = dedup.find_duplicates(signatures, counts, keys, dedup_work, engine)
 
-    folder.start_writing(write_work, [scratch, folder.work / "stages", scan.folder, dedup_work])
+    folder.start_writing(write_work, [scratch, folder.stage_work, scan.folder, dedup_work])
     output = Output(folder.kept, folder.removed, Columns(scan, scanned), duplicates, write_work)
     tally = write_shards(output, scan, scanned, engine)
 
@@ -176,10 +177,10 @@ def _curate(
     result = summary.job_result(tally, steps, sources)
     settings = without_url_secrets(job.settings())
     folder.write_file_list(summary.file_list(tally, sources))
-    page = render_report(tally, steps, summary.unread(sources), settings)
+    page = render_report(tally, steps, unread, settings)
     task_files.write_bytes(folder.path / curated.REPORT, page.encode())
-    if storage.is_folder(folder.work / "stages" / CLASSIFIER):
-        folder.keep_classifier(folder.work / "stages" / CLASSIFIER)
+    if storage.is_folder(trained := folder.stage_work / curated.CLASSIFIER):
+        folder.keep_classifier(trained)
     folder.finish(job_key, {"settings": settings, "result": result})
     summary.note_divided_files(tally, sources)
     return result

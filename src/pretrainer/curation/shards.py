@@ -38,7 +38,7 @@ class Shard:
 
 
 def _identity(file: File) -> tuple[object, ...]:
-    # A file in a source tree has its own class, and is read differently.
+    # A file in a source tree is a `SourceFile`, which is read differently.
     return file.name, type(file).__name__, file.signature
 
 

@@ -14,6 +14,7 @@ KEPT = "kept"
 REMOVED = "removed"
 REPORT = "report.html"
 FILE_LIST = "files.jsonl"
+CLASSIFIER = "classifier"  # a trained one; it has the same name while it is in the work folder
 WORK = ".work"
 MANIFEST = "curation.json"
 FORMAT, VERSION = "curation", 1  # of the manifest, which has `finished` and `kept_files`

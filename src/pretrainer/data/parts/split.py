@@ -17,7 +17,7 @@ from pretrainer.data.io.formats import File, ReadFailure
 from pretrainer.data.parts.lines import survey_lines
 from pretrainer.data.parts.parsed import survey_records
 from pretrainer.data.parts.part import Extent, FilePart
-from pretrainer.data.parts.spool import remove_spool, spool_path
+from pretrainer.data.parts.spool import spool_path
 from pretrainer.data.readers.documents import DocumentReader
 from pretrainer.engine.task_files import output_file
 
@@ -48,7 +48,7 @@ def _survey(file: File, corpus: Corpus, part_bytes: int, folder: Path) -> list[E
     else:
         extents = survey_records(text, file_format, reader, part_bytes, folder)
     if len(extents) < 2:
-        remove_spool(spool_path(folder, 0))
+        storage.remove_file(spool_path(folder, 0))
         return []
     return [extents[0].model_copy(update={"remarks": tuple(reader.skips.remarks)}), *extents[1:]]
 

@@ -57,13 +57,6 @@ def consume(chunks: Iterable[bytes], spool: Path | None) -> tuple[int, str]:
     return length, checksum.hexdigest()
 
 
-def remove_spool(spool: Path) -> None:
-    if storage.is_remote(spool):
-        storage.remove_file(spool)
-    else:
-        spool.unlink(missing_ok=True)
-
-
 def read_spool(spool: Path, by_line: bool = False) -> Iterator[bytes]:
     """Yield a spool file's blocks or lines. A damaged one is deleted, so that it is made again."""
     try:
@@ -72,7 +65,7 @@ def read_spool(spool: Path, by_line: bool = False) -> Iterator[bytes]:
     except (OSError, EOFError, zstd.ZstdError) as error:
         if not isinstance(error, OSError):
             with suppress(OSError):
-                remove_spool(spool)
+                storage.remove_file(spool)
         # It is no `UserError`, since that would pass for a fault in the user's file.
         raise PretrainerError(
             f"Cannot read the temporary file {spool}: {first_line(error)}. "

@@ -16,9 +16,9 @@ from pretrainer.curation.filters.classifier.linear import MANIFEST, LinearClassi
 from pretrainer.curation.filters.classifier.passages import MAX_PASSAGES, choose_passages
 from pretrainer.curation.filters.classifier.stage import QualityFilter
 from pretrainer.curation.filters.content_config import ContentKeys
+from pretrainer.data.discovery.curated import CLASSIFIER
 from pretrainer.engine.task_files import absolute
 
-TRAINED = "classifier"  # its folder in `work`, and in the output
 MIN_USEFUL_ACCURACY = 0.52
 MIN_USUAL_SHARE_KEPT = 0.05
 
@@ -66,7 +66,7 @@ def build_trained_filter(
     sample = choose_passages(sample_corpus(MAX_PASSAGES))
     version = metadata.version("pretrainer")
     inputs = value_digest(version, [x[:3] for x in good], [x[:3] for x in sample])
-    folder, model = absolute(work / TRAINED), None
+    folder, model = absolute(work / CLASSIFIER), None
     with suppress(DamagedFile, FileNotFoundError):
         model = LinearClassifier.load(folder)
     if model is None or model.training.get("inputs") != inputs:
@@ -80,9 +80,9 @@ def build_trained_filter(
 def build_given_filter(keys: ContentKeys, name: str, work: Path) -> QualityFilter:
     """Open the classifier `name`. An output folder of `curate` stands for the one in it."""
     path = absolute(storage.locate(name))
-    if path.name.startswith(f"{TRAINED}.") and storage.is_file(path.parent / MANIFEST):
+    if path.name.startswith(f"{CLASSIFIER}.") and storage.is_file(path.parent / MANIFEST):
         path = path.parent
-    for folder in (path, path / TRAINED):
+    for folder in (path, path / CLASSIFIER):
         if storage.is_file(folder / MANIFEST):
             require_no_label(keys)
             model = LinearClassifier.load(folder)

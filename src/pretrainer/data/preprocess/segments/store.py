@@ -167,11 +167,7 @@ class SegmentStore:
         """Delete the packs in which one of the segments `keys` needs one of `blocks`."""
         for name, pack in self._read_packs(keys).items():
             if any(span.block in blocks for segment in pack.values() for span in segment.spans):
-                path = self.folder / "packs" / name
-                if storage.is_remote(path):
-                    storage.remove_file(path)
-                else:
-                    path.unlink(missing_ok=True)
+                storage.remove_file(self.folder / "packs" / name)
 
     def _path(self, block: str, kind: str) -> Path:
         return self.folder / "blocks" / f"{block}.{kind}"
