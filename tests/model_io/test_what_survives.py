@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 from pretrainer.core.files import write_files
 from pretrainer.model_io.save import export
-from pretrainer.model_io.sentence_modules import pooling_files
+from pretrainer.model_io.sentence_modules import sentence_files
+from pretrainer.model_io.sentence_settings import SentenceSettings
 from pretrainer.tokenization.load import load_tokenizer
 
 from support import continued, random_hf_model, refused, succeed, train, train_args
@@ -124,7 +125,7 @@ def test_an_encoder_truncates_and_pools_as_its_files_say(corpus):
     )
     assert inputs["input_ids"].shape == (1, 32)
     first = AutoModel.from_pretrained("run/model")(**inputs).last_hidden_state[0, 0]
-    write_files(pooling_files("first", 32), Path("run/model"))
+    write_files(sentence_files(SentenceSettings("first"), 32), Path("run/model"))
     succeed("export", "run", "out")
     assert succeed("embed", "out", TEXT * 9)["embeddings"][0] == pytest.approx(
         first.tolist(), abs=1e-4

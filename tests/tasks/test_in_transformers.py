@@ -146,7 +146,8 @@ def test_simcse_uses_the_published_loss_and_embed_uses_the_same_pooling(bert):
     loss = torch.nn.functional.cross_entropy(logits, torch.arange(4))
     assert step_lines(Path("run"))[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
     actual = torch.tensor(pretrainer.embed("run", TEXTS)["embeddings"])
-    torch.testing.assert_close(actual, vectors("run/model", TEXTS), atol=1e-4, rtol=0)
+    expected = torch.nn.functional.normalize(vectors("run/model", TEXTS))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def test_soft_targets_mix_two_losses(bert):

@@ -134,6 +134,8 @@ def embed(
     texts: str | Sequence[str] = (),
     *,
     images: Files | None = None,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
     pooling: str = "auto",
     normalize: bool = False,
     whiten: int | None = None,
@@ -149,6 +151,9 @@ def embed(
         model: A run folder, a checkpoint, a model folder or a Hub name.
         texts: One text or several.
         images: Images to embed instead of texts: files, folders or tables.
+        prompt_name: Which of the model's prompts to put before each text, such as "query" or
+            "document". The default is the model's `default_prompt_name`, if it has one.
+        prompt: A prefix to put before each text, instead of one of the model's prompts.
         pooling: "mean", "first", "last" or "max". "auto" is the model's own pooling, or the mean.
         normalize: Scale each embedding to unit length.
         whiten: Reduce the embeddings to this many dimensions by PCA whitening, fitted on this
@@ -159,25 +164,20 @@ def embed(
         A dict with `count`, `width` (the embedding size), and either `embeddings` (a list of lists)
             or, with `out`, `path`. For images, `sources` names each one.
     """
-    from pretrainer.core.config import value_or
     from pretrainer.inference.config import EmbedOptions
+    from pretrainer.inference.embedding_settings import chosen_prompt, embedding_settings
     from pretrainer.model_io.load.pretrained import find_model
-    from pretrainer.model_io.sentence_modules import read_sentence_settings
 
-    options = EmbedOptions.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
+    given = {"pooling": pooling, "normalize": normalize, "whiten": whiten}
+    options = EmbedOptions.parse(given | {"prompt_name": prompt_name, "prompt": prompt})
     texts = _texts_or_images(texts, images)
+    if images and (prompt or prompt_name):
+        raise UserError("A prompt goes before a text. Remove it to embed --images.")
     path = None if out is None else require_new_file(out, "--out", ".npy")
     source = find_model(os.fspath(model), True, trust_remote_code)
     modality = "images" if images else "text"
-    if trained_pooling := source.training.get("objective", {}).get("pooling"):
-        options = options.replace(pooling=value_or(options.pooling, trained_pooling))
-    max_length = source.arch.max_positions
-    if options.pooling == "auto" and (
-        settings := read_sentence_settings(source.folder, source.name)
-    ):
-        normalize = normalize or settings.normalize
-        options = options.replace(pooling=settings.pooling, normalize=normalize)
-        max_length = min(max_length, settings.max_length or max_length)
+    settings = embedding_settings(source, options)
+    (prefix,) = check_texts(chosen_prompt(settings, options, source.name))
     if source.arch.modality not in (modality, "text beside images"):
         raise UserError(
             f"{source.name} reads {source.arch.modality}, not {modality} alone. Use another model."
@@ -192,7 +192,7 @@ def embed(
     if corpora:
         result["sources"], vectors = embed_images(module, processor, corpora, options)
     else:
-        vectors = embed_texts(module, processor.input_tokenizer, texts, options, max_length)
+        vectors = embed_texts(module, processor.input_tokenizer, texts, settings, prefix)
     if options.whiten:
         vectors = whiten_vectors(vectors, options.whiten)
     result |= {"count": len(vectors), "width": vectors.shape[1]}

@@ -218,7 +218,8 @@ def _embed(args: Namespace) -> Outcome:
         raise UserError("Give either texts, or --lines FILE, or --images PATH.")
     from pretrainer.data.readers.documents import read_all_lines
 
-    options = _model_options(args, "pooling", "normalize", "whiten", "out", "images")
+    keys = ("prompt_name", "prompt", "pooling", "normalize", "whiten", "out", "images")
+    options = _model_options(args, *keys)
     texts = read_all_lines(args.lines, "--lines") if args.lines else args.texts
     result = pretrainer.embed(args.model, texts, **options)
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))

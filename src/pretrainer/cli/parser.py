@@ -298,6 +298,8 @@ def _add_encoder_commands(commands: Any) -> None:
     add("--lines", "FILE", "embed each line of this file")
     _add_images(parser, "embed")
     add("--out", "FILE.npy", "write the embeddings to this new file instead of printing them")
+    add("--prompt-name", "NAME", "put this prompt of the model before each text: query, document")
+    add("--prompt", "TEXT", "put this prefix before each text")
     text = "how to pool the last hidden states (default: the model's own method, or mean)"
     add("--pooling", None, text, choices=["auto", "mean", "first", "last", "max"], default="auto")
     _switch(parser, "--normalize", "scale each embedding to unit length")

@@ -81,3 +81,11 @@ class EmbedOptions(Section):
     pooling: Pooling | Auto = "auto"
     normalize: bool = False
     whiten: Count | None = None
+    prompt_name: str | None = None
+    prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        if self.prompt is not None and self.prompt_name is not None:
+            raise ValueError("give either a prompt or a prompt's name.")
+        return self

@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.inference.config import EmbedOptions
 from pretrainer.inference.decode_state import pad_prompts
 from pretrainer.inference.prompts import (
     ANY_MASK,
@@ -19,6 +17,7 @@ from pretrainer.inference.prompts import (
     batches_by_length,
     encode_with_masks,
 )
+from pretrainer.model_io.sentence_settings import SentenceSettings
 from pretrainer.models.base import ModelBase
 from pretrainer.nn.heads import pool
 from pretrainer.nn.sequence_batch import SequenceBatch
@@ -72,30 +71,38 @@ def fill_masks(
     return {"text": filled[0], "texts": filled, "masks": guesses}
 
 
-def to_output_vectors(pooled: Tensor, options: EmbedOptions) -> np.ndarray:
-    """Return pooled vectors as an array, normalised if the options ask for that."""
-    return (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
+def to_output_vectors(pooled: Tensor, normalize: bool) -> np.ndarray:
+    """Return pooled vectors as an array, scaled to unit length if `normalize` is set."""
+    return (F.normalize(pooled) if normalize else pooled).cpu().numpy()
 
 
 @torch.no_grad()
 def embed_texts(
-    model: ModelBase, tokenizer: Tokenizer, texts: Sequence[str], options: EmbedOptions, limit: int
+    model: ModelBase,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    settings: SentenceSettings,
+    prompt: str = "",
 ) -> np.ndarray:
-    """Return a pooled vector for each text, which is truncated to `limit` tokens."""
+    """Return a vector for each text, with `prompt` put before it."""
     arch = model.arch
     heads = getattr(model, "heads", {})
-    usual = arch.head.pooling if arch.head.labels or "clr" in heads else "mean"
-    pooling = value_or(options.pooling, usual)
-    encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    if prompt and settings.parses_special_tokens:
+        parsing = tokenizer.with_special_token_parsing()
+        if parsing.encode(prompt) != tokenizer.encode(prompt):  # the prompt holds a special token
+            tokenizer = parsing
+    encoded = [encoding.ids for encoding in tokenizer.encode_batch([prompt + x for x in texts])]
+    limit = min(arch.max_positions, settings.max_length or arch.max_positions)
     rows = add_special_tokens(tokenizer, encoded, limit)
     done = 0
-    vectors = np.empty((len(rows), arch.head.feature_size or arch.hidden_size), np.float32)
+    width = arch.head.feature_size or arch.hidden_size
+    vectors = np.empty((len(rows), min(width, settings.truncate_dim or width)), np.float32)
     with Progress("Embedding", len(rows)) as progress:
         for indices, batch in _batches(model, rows):
-            pooled = pool(model.encode(batch), batch, pooling)
+            pooled = pool(model.encode(batch), batch, settings.pooling)
             if "clr" in heads:
                 pooled = heads["clr"].project(pooled, second=False)
-            vectors[indices] = to_output_vectors(pooled, options)
+            vectors[indices] = to_output_vectors(pooled, settings.normalize)[:, : vectors.shape[1]]
             done += len(indices)
             progress.update(done)
     return vectors

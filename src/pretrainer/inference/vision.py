@@ -13,6 +13,7 @@ from pretrainer.data.sampling.collate import collate
 from pretrainer.inference.config import EmbedOptions, PredictOptions
 from pretrainer.inference.media_inputs import image_batch, read_media_batches
 from pretrainer.inference.text_encoder import embed_texts, to_output_vectors
+from pretrainer.model_io.sentence_settings import SentenceSettings, default_pooling
 from pretrainer.models.model import sequence_batch
 from pretrainer.nn.heads import pool
 from pretrainer.objectives.base import concat_ids
@@ -40,7 +41,7 @@ def embed_images(
         batch = image_batch(pixels, processor, model.device)
         pooled = _image_vectors(model, batch, options.pooling)
         names += batch_names
-        vectors.append(to_output_vectors(pooled, options))
+        vectors.append(to_output_vectors(pooled, options.normalize))
     return names, np.concatenate(vectors)
 
 
@@ -68,7 +69,8 @@ def classify_images(
     prompts = [options.template.replace("{}", label) for label in options.labels]
     if "clr" in model.heads:
         tokenizer = processor.input_tokenizer
-        vectors = embed_texts(model, tokenizer, prompts, EmbedOptions(), model.arch.max_positions)
+        settings = SentenceSettings(default_pooling(model.arch))
+        vectors = embed_texts(model, tokenizer, prompts, settings)
         texts = torch.from_numpy(vectors).to(model.device) * model.heads["clr"].logit_scale.exp()
     for names, pixels in read_media_batches(corpora, processor):
         batch = image_batch(pixels, processor, model.device)

@@ -19,11 +19,16 @@ from pretrainer.model_io.generation_config import (
     remap_token_ids,
 )
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
-from pretrainer.model_io.sentence_modules import pooling_files, read_sentence_files
+from pretrainer.model_io.sentence_modules import (
+    read_sentence_files,
+    sentence_files,
+    trained_settings,
+)
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.nn.config import TASK_HEADS
+from pretrainer.objectives.config import find_objective
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -200,15 +205,21 @@ class Inheritance:
             return stated
         return None if arch.hf_model and not arch.positions.kinds else arch.max_positions
 
-    def sentence_modules(self, arch: Architecture, training: Mapping[str, Any]) -> dict[str, bytes]:
-        """Return the sentence-transformers files that apply to the exported model."""
-        if pooling := training.get("objective", {}).get("pooling"):
-            return pooling_files(pooling, arch.hidden_size)
-        has_task = bool(set(arch.head.kinds) & set(TASK_HEADS))
-        classes = self.config.get("architectures") or ()
-        if has_task and (why_no_hf_class(arch) or class_name(arch) not in classes):
-            return {}
-        return self.sentence_files
+    def after_training(self, arch: Architecture, training: Mapping[str, Any]) -> Self:
+        """Return a copy with the sentence-transformers files of the model that a run has trained.
+
+        An embedding objective replaces all of the base's modules. Any other task drops them, unless
+        the model keeps its class, as a reranker does. Pre-training keeps them.
+        """
+        if settings := trained_settings(arch, training):
+            return replace(self, sentence_files=sentence_files(settings, arch.hidden_size))
+        objective = find_objective(training["objective"]["name"])
+        if set(arch.head.kinds) & set(TASK_HEADS):
+            classes = self.config.get("architectures") or ()
+            keeps_modules = not why_no_hf_class(arch) and class_name(arch) in classes
+        else:
+            keeps_modules = arch.modality == "text" and not (objective and objective.is_task)
+        return self if keeps_modules else replace(self, sentence_files={})
 
     def copied_files(self, processor: Processor) -> dict[str, bytes]:
         """Return the base's files that an export copies unchanged."""

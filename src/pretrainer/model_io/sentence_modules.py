@@ -1,103 +1,119 @@
-"""Reads and writes the sentence-transformers files, which say how to pool hidden states."""
+"""Reads and writes the files that make a model folder a sentence-transformers model."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_json
-from pretrainer.core.text_files import read_text
-from pretrainer.nn.config import Pooling
+from pretrainer.model_io.sentence_settings import (
+    MODEL_CONFIG,
+    MODULES,
+    POOLING_FLAGS,
+    TRANSFORMER_CONFIG,
+    SentenceSettings,
+    parse_modules,
+)
+from pretrainer.models.architecture import Architecture
 
-MODULES, LENGTH = "modules.json", "sentence_bert_config.json"
-MODULE_FILES = ["*Pooling/config.json", "*Dense/config.json", "*Dense/model.safetensors"]
-_FLAGS: dict[Pooling, str] = {
-    "first": "pooling_mode_cls_token",
-    "mean": "pooling_mode_mean_tokens",
-    "max": "pooling_mode_max_tokens",
-    "last": "pooling_mode_lasttoken",
+_WEIGHTS, _PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+# The files in the modules' own folders, such as 2_Dense.
+MODULE_FILES = [f"[0-9]*_*/{name}" for name in ("config.json", _WEIGHTS, _PICKLED_WEIGHTS)]
+_COSINE_OBJECTIVES = ("simcse", "retrieval")  # these train vectors of unit length
+# Training pads and truncates on the right, and reads a special token's name as ordinary text.
+_TOKENIZER_ARGS = {
+    "padding_side": "right",
+    "truncation_side": "right",
+    "split_special_tokens": True,
 }
-_MODES = {"cls": "first", "lasttoken": "last"}  # newer releases' `pooling_mode` values
 
 
-class SentenceSettings(NamedTuple):
-    """How sentence-transformers turns a text into one vector with this model."""
-
-    pooling: Pooling
-    normalize: bool
-    max_length: int | None
+def _existing_files(folder: Path, names: list[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
-def _modules(folder: Path) -> list[tuple[str, Path]]:
-    """Return the type and the folder of each module in modules.json."""
+def _module_folders(files: Mapping[str, bytes], folder: Path) -> list[str]:
+    """Return the modules' subfolders, and refuse a path that leads anywhere else."""
+    paths = [module.path.strip("/") for module in parse_modules(files, str(folder))]
+    paths = [path for path in paths if path not in ("", ".")]
+    for path in paths:
+        if path == ".." or Path(path).name != path:
+            raise UserError(f"{folder / MODULES}: {path!r} is not a subfolder's name. Correct it.")
+    return paths
+
+
+def read_sentence_configs(folder: Path) -> dict[str, bytes]:
+    """Return a folder's sentence-transformers files, without the modules' weights."""
     if not (folder / MODULES).is_file():
-        return []
+        return {}
+    files = _existing_files(folder, [MODULES, TRANSFORMER_CONFIG, MODEL_CONFIG])
+    configs = [f"{path}/config.json" for path in _module_folders(files, folder)]
+    return files | _existing_files(folder, configs)
+
+
+def _as_safetensors(path: Path) -> bytes:
+    """Convert a pickled state dict, without executing it."""
+    from safetensors.torch import save
+
+    from pretrainer.model_io.pickled import Unpickled, untag
+
+    pickled = Unpickled(path)
     try:
-        entries = json.loads(read_text(folder / MODULES))
-        return [
-            (entry["type"].rpartition(".")[2], folder / Path(entry["path"]).name)
-            for entry in entries
-        ]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f"{folder / MODULES} is not a list of modules. Restore it.") from None
+        keys = {name: entry["$tensor"] for name, entry in untag(pickled.value).items()}
+    except (AttributeError, KeyError, TypeError):
+        raise UserError(f"{path} does not hold a module's weights. Restore it.") from None
+    return save({name: pickled.tensor(key).contiguous() for name, key in keys.items()})
 
 
 def read_sentence_files(folder: Path) -> dict[str, bytes]:
-    """Return the files that an export inherits, or none if a module's weights are only pickled."""
-    if not (modules := _modules(folder)):
-        return {}
-    paths = [folder / name for name in (MODULES, LENGTH, "config_sentence_transformers.json")]
-    for module_type, subfolder in modules:
-        if module_type == "Dense" and not (subfolder / "model.safetensors").is_file():
-            return {}
-        if subfolder != folder:
-            paths += [subfolder / "config.json", subfolder / "model.safetensors"]
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()
-    }
+    """Return all of a folder's sentence-transformers files, with any weights as safetensors."""
+    files = read_sentence_configs(folder)
+    for path in _module_folders(files, folder):
+        if (folder / path / _WEIGHTS).is_file():
+            files[f"{path}/{_WEIGHTS}"] = (folder / path / _WEIGHTS).read_bytes()
+        elif (folder / path / _PICKLED_WEIGHTS).is_file():
+            files[f"{path}/{_WEIGHTS}"] = _as_safetensors(folder / path / _PICKLED_WEIGHTS)
+    return files
 
 
-def pooling_files(pooling: Pooling, hidden_size: int) -> dict[str, bytes]:
-    """Return the files that make sentence-transformers pool a model's states by `pooling`."""
+def trained_settings(arch: Architecture, training: Mapping[str, Any]) -> SentenceSettings | None:
+    """Return how a run embedded its texts, or None if its objective trains no embedding."""
+    objective = training.get("objective", {})
+    if not objective.get("pooling"):
+        return None
+    return SentenceSettings(
+        pooling=objective["pooling"],
+        normalize=objective["name"] in _COSINE_OBJECTIVES,
+        max_length=min(training["seq_len"], arch.max_positions),
+        prompts={
+            "query": objective.get("query_prefix") or "",
+            "document": objective.get("passage_prefix") or "",
+        },
+    )
+
+
+def sentence_files(settings: SentenceSettings, hidden_size: int) -> dict[str, bytes]:
+    """Return the files for `trained_settings`, in a form that versions 3 to 6 all read."""
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    if settings.normalize:
+        kinds["2_Normalize"] = "Normalize"
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (path, kind) in enumerate(kinds.items())
     ]
-    config = {"word_embedding_dimension": hidden_size} | {
-        flag: mode == pooling for mode, flag in _FLAGS.items()
+    flags = {flag: mode == settings.pooling for mode, flag in POOLING_FLAGS.items()}
+    contents = {
+        MODULES: modules,
+        "1_Pooling/config.json": {"word_embedding_dimension": hidden_size} | flags,
+        TRANSFORMER_CONFIG: {
+            "max_seq_length": settings.max_length,
+            "do_lower_case": False,  # the tokenizer itself does any lower-casing
+            "tokenizer_args": _TOKENIZER_ARGS,
+        },
+        MODEL_CONFIG: {
+            "prompts": dict(settings.prompts),
+            "default_prompt_name": None,
+            "similarity_fn_name": "cosine",
+        },
     }
-    contents = {MODULES: modules, "1_Pooling/config.json": config}
     return {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}
-
-
-def _pooling(config: Mapping[str, Any]) -> Any:
-    """Return the pooling that a config selects, or its own name for an unsupported one."""
-    if isinstance(mode := config.get("pooling_mode"), str):
-        return _MODES.get(mode, mode)
-    chosen = [key for key, enabled in config.items() if key.startswith("pooling_mode") and enabled]
-    return next((name for name, flag in _FLAGS.items() if [flag] == chosen), " and ".join(chosen))
-
-
-def read_sentence_settings(folder: Path, name: str) -> SentenceSettings | None:
-    """Read a folder's sentence-transformers settings, or return None if it has no pooling.
-
-    Raise a UserError if `embed` would not reproduce the model's vectors.
-    """
-    modules = dict(_modules(folder))
-    if "Pooling" not in modules:
-        return None
-    if not (config := modules["Pooling"] / "config.json").is_file():
-        raise UserError(
-            f"{config} is missing, and says how {name} pools. Add it, or set --pooling."
-        )
-    pooling = _pooling(read_json(config))
-    others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
-    if others or pooling not in _FLAGS:
-        raise UserError(
-            f"{name} makes its vectors with {others[0] if others else pooling}, which `embed` "
-            "lacks. Use sentence-transformers, or set --pooling to pool its states otherwise."
-        )
-    settings = read_json(folder / LENGTH) if (folder / LENGTH).exists() else {}
-    return SentenceSettings(pooling, "Normalize" in modules, settings.get("max_seq_length"))

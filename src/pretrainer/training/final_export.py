@@ -36,6 +36,7 @@ def rehearse_export(
     """Raise now any error that the export would raise after the last step."""
     metadata = describe_training(manifest.config, 0, 0)
     dtype = _export_dtype(run, inheritance)
+    inheritance = inheritance.after_training(run.arch.merged, metadata)
     dry_run_export(run.arch.merged, processor, metadata, inheritance, dtype, manifest.checkpointed)
 
 
@@ -59,6 +60,7 @@ def export_run(
     shutil.rmtree(out, ignore_errors=True)  # a local copy whose upload was cut short
     model = build_on_meta(run.arch.merged)
     once = run_dir.remote and run.dims.splits_model  # `read_weight` then reads from the store
+    inheritance = inheritance.after_training(model.arch, metadata)
     export_model(model, processor, out, metadata, dtype, read_weight, None, inheritance, once)
     if run_dir.remote:  # the metadata goes last, since it marks the export as complete
         files = sorted(list_files(out).values(), key=lambda file: file.name == METADATA_FILE)

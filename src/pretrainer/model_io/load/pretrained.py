@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_versioned
+from pretrainer.core.files import file_digest, read_json, read_versioned
 from pretrainer.core.hub import public_model_name
 from pretrainer.core.text_files import require_no_bom
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
@@ -23,6 +23,8 @@ from pretrainer.model_io.load.locate import (
 from pretrainer.model_io.load.processor import with_preprocessing
 from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import from_hf_config, read_config
+from pretrainer.model_io.sentence_modules import read_sentence_configs
+from pretrainer.model_io.sentence_settings import SentenceSettings, parse_settings
 from pretrainer.model_io.training_metadata import (
     METADATA_FILE,
     describe_training,
@@ -33,6 +35,7 @@ from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture, WeightDtype
 from pretrainer.objectives.config import find_objective
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizers
+from pretrainer.tokenization.lowercase import with_lowercase
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -91,12 +94,25 @@ class PretrainedSource:
     def inheritance(self) -> Inheritance:
         """The configs and files that a model made from this one inherits."""
         if store.is_checkpoint(self.folder):
-            return Inheritance.from_checkpoint(self.folder)
+            return Inheritance.from_checkpoint(self.folder).after_training(self.arch, self.training)
         try:
             processor = self.processor()
         except UserError:  # the user has named another tokenizer, or has seen this error
             processor = None
         return Inheritance.from_folder(self.folder, self.arch, self.hf_config, processor)
+
+    @cached_property
+    def sentence_settings(self) -> SentenceSettings | None:
+        """How the model embeds a text, or None if it is not an embedding model."""
+        if store.is_checkpoint(self.folder):
+            files, tokenizer_folder = self.inheritance.sentence_files, self.folder / store.TOKENIZER
+        else:
+            files, tokenizer_folder = read_sentence_configs(self.folder), self.folder
+        if not files:  # Pretrainer 0.2 wrote none for a model without a `transformers` class
+            pooling = self.training.get("objective", {}).get("pooling")
+            return SentenceSettings(pooling) if pooling else None
+        path = tokenizer_folder / "tokenizer_config.json"
+        return parse_settings(files, read_json(path) if path.is_file() else {}, self.name)
 
     @property
     def generation_defaults(self) -> GenerationDefaults:
@@ -117,6 +133,8 @@ class PretrainedSource:
             processor = Processor()
         elif has_tokenizer(self.folder):
             processor = load_tokenizers(str(self.folder), trust_remote_code or self.trusted)
+            if self.sentence_settings and self.sentence_settings.lowercase:
+                processor = replace(processor, tokenizer=with_lowercase(processor.input_tokenizer))
         else:
             return None
         processor = with_preprocessing(processor, self.arch, self.folder, self.name)

@@ -79,6 +79,8 @@ def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inherita
     settings["model_input_names"] = ["input_ids", *segments, "attention_mask"]
     if length := base.model_max_length(arch, tokenizer):
         settings["model_max_length"] = length
+    if base.sentence_files and "pad" not in tokenizer.special_ids and tokenizer.end_id is not None:
+        settings["pad_token"] = tokenizer.id_to_token(tokenizer.end_id)  # texts come in batches
     files = tokenizer.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
     description = json.loads(files["tokenizer.json"])
     if description["model"].get("dropout"):  # training splits text without BPE's dropout
@@ -105,8 +107,7 @@ def write_auxiliary_files(
         files = replace(processor, tokenizer=tokenizer).files
     else:
         files = processor.media_files
-    modules = base.sentence_modules(arch, training) if for_transformers else {}
-    write_files(base.copied_files(processor) | modules | files, folder)
+    write_files(base.copied_files(processor) | base.sentence_files | files, folder)
     if "lm" in arch.head.kinds and (for_transformers or base.generation):
         generation = base.generation_config(arch, processor, trained="step" in training)
         write_json(folder / GENERATION_CONFIG, generation)
