@@ -10,11 +10,19 @@ import gguf
 
 from pretrainer.core.console import warn
 from pretrainer.model_io.generation_config import GenerationDefaults
-from pretrainer.model_io.gguf.chat_probes import TemplateProbe, probe_of, token_variables
+from pretrainer.model_io.gguf.chat_probes import (
+    QUESTION,
+    TemplateProbe,
+    conversation,
+    probe_of,
+    token_variables,
+)
 from pretrainer.model_io.gguf.stop_tokens import add_stop_tokens
 from pretrainer.tokenization.tokenizer import Tokenizer
 
+Metadata = dict[str, gguf.GGUFValue]
 _KEYS = gguf.Keys.Tokenizer
+_OFF = gguf.GGUFValue(False, gguf.GGUFValueType.BOOL)
 # What `transformers` samples with where a generation config is silent.
 _TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
 _TRANSFORMERS_ORDER = "penalties;temperature;top_k;top_p;min_p"
@@ -26,19 +34,22 @@ def add_chat(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Mapping[
 
     `generation` is the model's generation config. The writer must already have the vocabulary.
     """
-    probe = probe_of(tokenizer)
-    if templates := _named_templates(tokenizer):
-        metadata = writer.kv_data[0]
-        writer.add_chat_template(
-            [
-                {"name": name, "template": _for_llama_cpp(source, tokenizer, metadata)}
-                for name, source in templates.items()
-            ]
-        )
+    metadata = writer.kv_data[0]
+    probe = probe_of(tokenizer.chat_template, tokenizer)
+    opening = ""
     if probe:
-        _leave_special_tokens_to_template(writer, tokenizer, probe)
+        # The runtimes encode a chat prompt with the same flags as plain text. Where the two need
+        # different flags, a model that has a chat template gets those of the chat.
+        _leave_bos_to_template(metadata, tokenizer, probe)
+        opening = _leave_prefix_space_to_template(metadata, tokenizer, probe)
     elif tokenizer.chat_template:
         warn("the chat template fails on a simple greeting, so a chat with this model will too.")
+    writer.add_chat_template(
+        [
+            {"name": name, "template": _for_llama_cpp(source, opening, tokenizer, metadata)}
+            for name, source in _named_templates(tokenizer).items()
+        ]
+    )
     defaults = GenerationDefaults.parse(generation)
     add_stop_tokens(writer, tokenizer, probe, defaults.eos_token_id)
     _add_sampling(writer, defaults, generation.get("do_sample"))
@@ -56,52 +67,60 @@ def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
     return templates
 
 
-def _for_llama_cpp(
-    source: str, tokenizer: Tokenizer, metadata: Mapping[str, gguf.GGUFValue]
-) -> str:
-    """Return a template that renders in llama.cpp as `source` does in `transformers`.
+def _for_llama_cpp(source: str, opening: str, tokenizer: Tokenizer, metadata: Metadata) -> str:
+    """Return a template that writes `opening`, and then what `source` writes in `transformers`.
 
     llama.cpp defines only `bos_token` and `eos_token`, and defines them even for a tokenizer that
     has no such token, so the template is given its own definitions where they would differ.
     """
-    definitions = ""
-    for name, token in ({"bos_token": ""} | token_variables(tokenizer)).items():
-        stored = metadata.get(f"tokenizer.ggml.{name}_id")
-        is_defined = name in ("bos_token", "eos_token") and stored is not None
-        if stored and is_defined and tokenizer.id_to_token(stored.value) == token:
-            continue
-        if re.search(rf"\b{name}\b", source):
-            definitions += f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}"
-    if definitions and source[:1].isspace():  # Jinja would trim a newline after the last tag
-        definitions += "{{ '' }}"
-    return definitions + source
+    defined = {
+        name: tokenizer.id_to_token(metadata[key].value)
+        for name, key in (("bos_token", _KEYS.BOS_ID), ("eos_token", _KEYS.EOS_ID))
+        if key in metadata
+    }
+    preamble = "".join(
+        f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}"
+        for name, token in ({"bos_token": ""} | token_variables(tokenizer)).items()
+        if defined.get(name) != token and re.search(rf"\b{name}\b", source)
+    )
+    if preamble or opening:
+        # Jinja strips the indentation of a tag only at the start of a line.
+        source = re.sub(r"^[ \t]+(?=\{[%#])", "", source)
+        return f"{preamble}{{{{ '{opening}' }}}}{source}"
+    return source
 
 
-def _leave_special_tokens_to_template(
-    writer: gguf.GGUFWriter, tokenizer: Tokenizer, probe: TemplateProbe
-) -> None:
-    """Keep the runtimes from adding anything to a chat prompt that training did not add.
+def _leave_bos_to_template(metadata: Metadata, tokenizer: Tokenizer, probe: TemplateProbe) -> None:
+    """Keep the runtimes from adding a BOS or EOS to a chat prompt that had none in training.
 
-    They encode a chat prompt with the same flags as plain text. Where the two need different flags,
-    a model that has a chat template gets those of the chat.
+    A BOS that the template writes first is not doubled, since llama.cpp removes it from the text.
     """
-    metadata = writer.kv_data[0]
+    metadata[_KEYS.ADD_EOS] = _OFF
+    with_system = probe.render(conversation("system user", ["Be brief.", QUESTION]))
+    prompts = filter(None, [probe.first_prompt(), with_system])
+    bos = tokenizer.id_to_token(metadata[_KEYS.BOS_ID].value) if _KEYS.BOS_ID in metadata else None
+    if not bos or not all(prompt.startswith(bos) for prompt in prompts):
+        metadata[_KEYS.ADD_BOS] = _OFF
 
-    def turn_off(key: str) -> None:
-        metadata[key] = gguf.GGUFValue(False, gguf.GGUFValueType.BOOL)
 
-    turn_off(_KEYS.ADD_EOS)
-    bos = metadata.get(_KEYS.BOS_ID)
-    # A BOS that the template writes first is not doubled, since llama.cpp removes it from the text.
-    if not bos or not probe.first_prompt().startswith(tokenizer.id_to_token(bos.value) or ""):
-        turn_off(_KEYS.ADD_BOS)
-    # llama.cpp puts SentencePiece's prefix space after every special token. Many tokenizers put it
-    # only at the very start of a text.
-    if _KEYS.ADD_PREFIX in metadata and tokenizer.end_id is not None:
-        end = tokenizer.id_to_token(tokenizer.end_id)
-        after_special = tokenizer.with_special_token_parsing().encode(f"{end}a")[1:]
-        if after_special != tokenizer.encode("a"):
-            turn_off(_KEYS.ADD_PREFIX)
+def _leave_prefix_space_to_template(
+    metadata: Metadata, tokenizer: Tokenizer, probe: TemplateProbe
+) -> str:
+    """Turn off SentencePiece's prefix space if the tokenizer has none after a special token.
+
+    llama.cpp puts it after each of them, and many tokenizers only at the very start of a text.
+    Return the space that the template must then write first, or "".
+    """
+    has_prefix = _KEYS.ADD_PREFIX in metadata and metadata[_KEYS.ADD_PREFIX].value
+    if not has_prefix or tokenizer.end_id is None:
+        return ""
+    parsing = tokenizer.with_special_token_parsing()
+    if parsing.encode(f"{tokenizer.id_to_token(tokenizer.end_id)}a")[1:] == parsing.encode("a"):
+        return ""
+    metadata[_KEYS.ADD_PREFIX] = _OFF
+    prompt = probe.first_prompt()
+    first_token = tokenizer.id_to_token(parsing.encode(prompt)[0]) or ""
+    return " " if first_token.startswith("\u2581") and not prompt.startswith(" ") else ""
 
 
 def _add_sampling(

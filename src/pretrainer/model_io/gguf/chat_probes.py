@@ -41,10 +41,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class TemplateProbe:
-    """A tokenizer's chat template, compiled. Raises `Unrenderable` if it is not valid Jinja."""
+    """A compiled chat template. Raises `Unrenderable` if it is not valid Jinja."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        assert tokenizer.chat_template is not None
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -52,7 +51,7 @@ class TemplateProbe:
         values: dict[str, Any] = {"tools": None, "documents": None, **token_variables(tokenizer)}
         values |= {"raise_exception": _refuse, "strftime_now": FIXED_DATE.strftime}
         # A `generation` block only marks text, so an empty `with` block renders the same.
-        source = _GENERATION_TAG.sub(r"\1\2with\3", tokenizer.chat_template)
+        source = _GENERATION_TAG.sub(r"\1\2with\3", source)
         try:
             self._template = environment.from_string(source, values)
         except Exception as error:
@@ -78,12 +77,12 @@ class TemplateProbe:
         return [(text or "").partition(REPLY)[2].partition(FOLLOW_UP)[0] for text in texts]
 
 
-def probe_of(tokenizer: Tokenizer) -> TemplateProbe | None:
-    """Return a probe of the tokenizer's chat template, or None if it has no working one."""
-    if not tokenizer.chat_template:
+def probe_of(source: str | None, tokenizer: Tokenizer) -> TemplateProbe | None:
+    """Return a probe of a chat template, or None if there is none or it does not work."""
+    if not source:
         return None
     try:
-        probe = TemplateProbe(tokenizer)
+        probe = TemplateProbe(source, tokenizer)
     except Unrenderable:
         return None
     return probe if QUESTION in probe.first_prompt() else None

@@ -48,7 +48,7 @@ def write_modelfile(
     if architecture == "bert" or f"{architecture}.pooling_type" in values:
         lines.append(f"PARAMETER num_batch {context}")  # a text to embed must fit in one batch
     else:
-        probe = probe_of(tokenizer)
+        probe = probe_of(values.get(_KEYS.CHAT_TEMPLATE), tokenizer)
         lines += _generation_parameters(values, tokenizer, probe)
         if template := _template(values, tokenizer, probe):
             lines.append(f'TEMPLATE """{template}"""')

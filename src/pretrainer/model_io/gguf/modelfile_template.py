@@ -6,10 +6,12 @@ left out, because Ollama's JSON has other spacing and another order of keys than
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from pretrainer.core.console import warn
 from pretrainer.model_io.gguf.chat_probes import QUESTION, REPLY, TemplateProbe, conversation
 
 # Two consecutive states of a conversation. A state is a role, "start", "end", or "instructions" for
@@ -24,16 +26,22 @@ _SAMPLES = (
     ("system assistant user", "system assistant user assistant user"),
     ("user assistant system user", "system user assistant system user assistant user"),
 )
-# These trim white space from `$text`. Go templates have no such function.
-_TRIM_LEFT = (
-    "{{ range len $text }}{{ if eq (index $text 0) 9 10 11 12 13 32 }}"
-    "{{ $text = slice $text 1 }}{{ else }}{{ break }}{{ end }}{{ end }}"
-)
-_TRIM_RIGHT = (
-    "{{ range len $text }}{{ $last := len (slice $text 1) }}"
-    "{{ if eq (index $text $last) 9 10 11 12 13 32 }}"
-    "{{ $text = slice $text 0 $last }}{{ else }}{{ break }}{{ end }}{{ end }}"
-)
+_WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+# Go templates cannot trim. These loops remove from `$text` the characters that replace CHARACTERS.
+# They index bytes, so the second steps back over UTF-8's continuation bytes, and since there is no
+# subtraction either, it takes the length of a slice for that.
+_TRIM_LEFT = """\
+{{- range len $text }}{{ $first := printf "%.1s" $text }}
+  {{- if eq $first CHARACTERS }}
+  {{- $text = slice $text (len $first) }}{{ else }}{{ break }}{{ end }}
+{{- end }}"""
+_TRIM_RIGHT = """\
+{{- range len $text }}{{ if not $text }}{{ break }}{{ end }}{{ $n := len (slice $text 1) }}
+  {{- range 3 }}{{ if and (ge (index $text $n) 128) (lt (index $text $n) 192) }}
+  {{- $n = len (slice $text 1 $n) }}{{ end }}{{ end }}
+  {{- if eq (slice $text $n) CHARACTERS }}
+  {{- $text = slice $text 0 $n }}{{ else }}{{ break }}{{ end }}
+{{- end }}"""
 
 
 @dataclass
@@ -41,14 +49,14 @@ class Layout:
     """What a template writes before each message, and where it trims the message's content."""
 
     texts: dict[Step, str] = field(default_factory=dict)
-    trims_left: set[Step] = field(default_factory=set)
-    trims_right: set[Step] = field(default_factory=set)
+    trims_left: dict[Step, str] = field(default_factory=dict)  # the characters that it removes
+    trims_right: dict[Step, str] = field(default_factory=dict)
 
     def render(self, roles: str, contents: list[str]) -> str:
         text = ""
         for step, content in zip(_steps(roles), [*contents, ""], strict=True):
-            content = content.lstrip() if step in self.trims_left else content
-            content = content.rstrip() if step in self.trims_right else content
+            content = content.lstrip(self.trims_left.get(step, ""))
+            content = content.rstrip(self.trims_right.get(step, ""))
             text += self.texts.get(step, "") + content
         return text
 
@@ -62,26 +70,34 @@ def _contents(roles: str, pattern: str) -> list[str]:
     return [pattern.format(f"{QUESTION}{number}x") for number in range(len(roles.split()))]
 
 
+def _read_layout(probe: TemplateProbe, roles: str) -> Layout:
+    """Return the layout of one conversation. It is empty unless each message is written once."""
+    steps, contents = _steps(roles), _contents(roles, "{}")
+    texts = re.split("|".join(contents), probe.render(conversation(roles, contents)) or "")
+    if len(texts) != len(steps):
+        return Layout()
+    layout = Layout(dict(zip(steps, texts, strict=True)))
+    for space in _WHITE_SPACE:
+        padding = space * 8  # more than a template writes by itself
+        padded = probe.render(conversation(roles, _contents(roles, f"{padding}{{}}{padding}")))
+        for step, content in zip(steps, contents, strict=False):
+            if padding + content not in (padded or ""):
+                layout.trims_left[step] = layout.trims_left.get(step, "") + space
+            if content + padding not in (padded or ""):
+                layout.trims_right[step] = layout.trims_right.get(step, "") + space
+    return layout
+
+
 def _extend(layout: Layout, probe: TemplateProbe, samples: tuple[str, ...]) -> Layout | None:
     """Return `layout` with the steps of a group of samples, or None if it cannot render them."""
-    roles = samples[0]
-    plain = probe.render(conversation(roles, _contents(roles, "{}"))) or ""
-    padded = probe.render(conversation(roles, _contents(roles, "\t{}\t"))) or ""
-    texts = re.split(rf"{QUESTION}\d+x", plain)
-    if len(texts) != len(_steps(roles)):
-        return None
+    new = _read_layout(probe, samples[0])
     extended = Layout(
-        dict(zip(_steps(roles), texts, strict=True)) | layout.texts,
-        set(layout.trims_left),
-        set(layout.trims_right),
+        new.texts | layout.texts,
+        new.trims_left | layout.trims_left,
+        new.trims_right | layout.trims_right,
     )
-    for step, content in zip(_steps(roles), _contents(roles, "{}"), strict=False):
-        if f"\t{content}" not in padded:
-            extended.trims_left.add(step)
-        if f"{content}\t" not in padded:
-            extended.trims_right.add(step)
     for roles in samples:
-        for pattern in ("{}", ' \n{}: "Été" <b>&\r\n\n  中 \\ it\'s\n '):
+        for pattern in ("{}", '\n {}: "Été" <b>&\r\n\n  中 \\ it\'s \n'):
             contents = _contents(roles, pattern)
             if probe.render(conversation(roles, contents)) != extended.render(roles, contents):
                 return None
@@ -90,13 +106,24 @@ def _extend(layout: Layout, probe: TemplateProbe, samples: tuple[str, ...]) -> L
 
 def _literal(text: str) -> str:
     """Quote a text for Go, without the characters that would end or change a Modelfile's value."""
-    escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
-    parts = (escapes.get(c) or (c if c.isprintable() else f"\\U{ord(c):08x}") for c in text)
-    return f'"{"".join(parts)}"'
+    parts = (
+        c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text
+    )
+    # Go reads \xHH as a byte, and \u00HH as a character.
+    escaped = (re.sub(r"^\\x", r"\\u00", part) for part in parts)
+    return '"' + "".join(escaped).replace('"', r"\x22") + '"'
 
 
 def _is_step(*steps: Step) -> str:
     return "eq $step " + " ".join(f'"{before} {after}"' for before, after in sorted(steps))
+
+
+def _trimming(trims: dict[Step, str], loop: str) -> Iterator[str]:
+    """Yield the lines that run a trimming loop in the steps that need it."""
+    for characters in sorted(set(trims.values())):
+        steps = [step for step in trims if trims[step] == characters]
+        yield f"{{{{- if {_is_step(*steps)} }}}}"
+        yield loop.replace("CHARACTERS", " ".join(map(_literal, characters))) + "{{ end }}"
 
 
 def _reasoning(probe: TemplateProbe) -> list[str]:
@@ -139,11 +166,17 @@ def go_template(probe: TemplateProbe, added_bos: str) -> str | None:
         return None
     for samples in _SAMPLES[1:]:
         layout = _extend(layout, probe, samples) or layout
+    with_system = probe.render(conversation("system user", [REPLY, QUESTION])) or ""
+    if REPLY in with_system and ("start", "instructions") not in layout.texts:
+        warn(
+            "the Modelfile cannot place a system message where the chat template does, so Ollama "
+            "may refuse one. Put its text into the user's message."
+        )
     # Under a template such as Vicuna's, the model generates the space before its reply. Ollama
     # leaves it in the reply, so that it would be doubled when the reply comes back as history.
     generated = layout.texts["user", "assistant"].removeprefix(layout.texts["user", "end"])
     if generated.isspace():
-        layout.trims_left.add(("user", "assistant"))
+        layout.trims_left.setdefault(("user", "assistant"), generated)
 
     lines = [
         '{{- $before := "start" }}',
@@ -153,7 +186,7 @@ def go_template(probe: TemplateProbe, added_bos: str) -> str | None:
         '{{- $step := print $before " " $role }}',
     ]
     keyword = "if"
-    for step, text in layout.texts.items():
+    for step, text in sorted(layout.texts.items()):
         if step[1] != "end":
             text = text.removeprefix(added_bos) if step[0] == "start" else text
             lines.append(f"{{{{- {keyword} {_is_step(step)} }}}}{{{{ {_literal(text)} }}}}")
@@ -164,9 +197,8 @@ def go_template(probe: TemplateProbe, added_bos: str) -> str | None:
     # Calling a template that does not exist is the only way to fail with a message.
     lines += ['{{- else }}{{ template "This model takes no such role here" $step }}', "{{- end }}"]
     lines += [*_reasoning(probe), "{{- $text := .Content }}"]
-    for steps, trim in ((layout.trims_left, _TRIM_LEFT), (layout.trims_right, _TRIM_RIGHT)):
-        if steps:
-            lines.append(f"{{{{- if {_is_step(*steps)} }}}}{trim}{{{{ end }}}}")
+    lines += _trimming(layout.trims_left, _TRIM_LEFT)
+    lines += _trimming(layout.trims_right, _TRIM_RIGHT)
     lines += ["{{- $text }}{{ $before = $role }}", "{{- end }}"]
     lines.append(f'{{{{- if eq $before "user" }}}}{_generation_prompt(probe, layout)}{{{{ end }}}}')
     return "\n".join(lines)
