@@ -23,14 +23,16 @@ def test_a_model_is_pushed_privately_with_its_card(hub, trained):
     assert not any(str(trained.parents[1]).encode() in content for content in sent.values())
 
     hub.private = False
-    for name in ("model-v1", "target"):
+    for name in ("model-v1", "target", "2_Dense", "2024_v1", "onnx"):
         (hub.folder / name).mkdir()
     earlier = [
+        "2_Dense/model.safetensors",
         "model-00001-of-00002.safetensors",
+        "onnx/model.onnx",
         "special_tokens_map.json",
         "target/tokenizer.json",
     ]
-    for name in (*earlier, "model-v1/model.safetensors", "notes.md"):
+    for name in (*earlier, "model-v1/model.safetensors", "2024_v1/model.safetensors", "notes.md"):
         (hub.folder / name).write_bytes(b"old")
     assert "--public" in hub.run("push", trained, "acme/model", status=2)["error"]
     hub.run("push", trained, "acme/model", "--public")

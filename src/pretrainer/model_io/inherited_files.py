@@ -24,6 +24,7 @@ from pretrainer.model_io.sentence_modules import (
     sentence_files,
     trained_settings,
 )
+from pretrainer.model_io.sentence_settings import SentenceSettings, parse_settings
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
@@ -220,6 +221,10 @@ class Inheritance:
         else:
             keeps_modules = arch.modality == "text" and not (objective and objective.is_task)
         return self if keeps_modules else replace(self, sentence_files={})
+
+    def sentence_settings(self, tokenizer: Tokenizer | None) -> SentenceSettings | None:
+        """Return how the model embeds a text, or None if it is not an embedding model."""
+        return tokenizer and parse_settings(self.sentence_files, tokenizer.settings, "the model")
 
     def copied_files(self, processor: Processor) -> dict[str, bytes]:
         """Return the base's files that an export copies unchanged."""

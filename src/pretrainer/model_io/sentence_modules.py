@@ -18,7 +18,7 @@ from pretrainer.models.architecture import Architecture
 
 _WEIGHTS, _PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 # The files in the modules' own folders, such as 2_Dense.
-MODULE_FILES = [f"[0-9]*_*/{name}" for name in ("config.json", _WEIGHTS, _PICKLED_WEIGHTS)]
+MODULE_FILES = [f"[0-9]_[A-Z]*/{name}" for name in ("config.json", _WEIGHTS, _PICKLED_WEIGHTS)]
 _COSINE_OBJECTIVES = ("simcse", "retrieval")  # these train vectors of unit length
 # Training pads and truncates on the right, and reads a special token's name as ordinary text.
 _TOKENIZER_ARGS = {

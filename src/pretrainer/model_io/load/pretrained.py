@@ -252,6 +252,8 @@ def find_model(
     stored = FolderWeights(folder, name) if weights else None
     arch = from_hf_config(config, list(stored or ()), str(config_path), implementation)
     arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))
+    if training.get("objective", {}).get("pooling"):  # tied embeddings only look like a head
+        arch = arch.with_settings(targets=())
     checked = bool(arch.hf_model) or metadata.get("config_sha256") == file_digest(config_path)
     return PretrainedSource(
         name,

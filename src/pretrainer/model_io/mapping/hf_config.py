@@ -54,10 +54,15 @@ def class_name(arch: Architecture) -> str:
     """
     if arch.hf_model:
         return json.loads(arch.hf_model.config)["architectures"][0]
-    heads = HF_FAMILIES[arch.family].heads
     if arch.head.kinds:
-        return heads[arch.head.kinds[-1]].class_name
-    return next(iter(heads.values())).class_name.partition("For")[0] + "Model"
+        return HF_FAMILIES[arch.family].heads[arch.head.kinds[-1]].class_name
+    return _headless_class(HF_FAMILIES[arch.family])
+
+
+def _headless_class(family: HFMapping) -> str:
+    """Return the name of the family's HF class without an output head, such as `LlamaModel`."""
+    with_head = next(iter(family.heads.values())).class_name
+    return with_head.partition("For")[0].removesuffix("LMHeadModel") + "Model"
 
 
 def _unused_rows(family: HFMapping, config: Mapping[str, Any]) -> int:
@@ -114,6 +119,11 @@ def _to_architecture(
     for stream in filter(None, (values, values.get("second"))):
         stream["activation"] = _ACTIVATIONS.get(stream["activation"], stream["activation"])
     heads = values["targets"] = _detect_heads(family, config, names)
+    # A causal model that was saved without its head still has one if that is tied.
+    if heads == ["lm"] and config.get("architectures") == [_headless_class(family)]:
+        has_head = values.get("tie_embeddings") or "lm_head.weight" in names
+        if not has_head and not values.get("decoder_layers"):
+            heads.clear()
     if {"cls", "tag"} & set(heads):
         values |= read_labels(config, heads[-1])
     if not POOLING_HEADS & set(heads):

@@ -51,10 +51,21 @@ def would_be_replaced(tokenizer: Tokenizer, model_type: str) -> bool:
             return True
 
 
-def check_tokenizer(tokenizer: Tokenizer, folder: Path, config: Any, name: str) -> None:
-    """Raise if `AutoTokenizer`, loaded from `folder`, encodes text differently from `tokenizer`."""
-    if text := _differing_text(tokenizer, auto_tokenizer(folder, False, config=config)):
+def check_tokenizer(
+    tokenizer: Tokenizer, folder: Path, config: Any, name: str, embeds: bool = False
+) -> None:
+    """Raise if `AutoTokenizer`, loaded from `folder`, encodes text differently from `tokenizer`.
+
+    A model that `embeds` texts must also get the same special tokens, since they are pooled.
+    """
+    hf_tokenizer = auto_tokenizer(folder, False, config=config)
+    if text := _differing_text(tokenizer, hf_tokenizer):
         raise PretrainerError(
             f"transformers would give {name} other ids than its own tokenizer does, as for "
             f"{text[:40]!r}"
+        )
+    before, _, after = tokenizer.special_template
+    if embeds and hf_tokenizer("")["input_ids"] != [*before, *tokenizer.encode(""), *after]:
+        raise PretrainerError(
+            f"transformers would put other special tokens around a text than {name} is trained with"
         )

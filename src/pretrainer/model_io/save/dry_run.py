@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import cache_folder, value_digest, write_json
 from pretrainer.model_io.inherited_files import Inheritance, token_ids
@@ -158,8 +159,13 @@ def dry_run_export(
             "this one, and would give the finished model other ids. Let a bpe tokenizer be "
             "trained, use that model type's own, or choose another model.family."
         )
-    model_card(arch, count_parameters(arch), training, processor, base.license)
-    if why_no_hf_class(arch):
+    model_card(arch, count_parameters(arch), training, processor, base)
+    if reason := why_no_hf_class(arch):
+        if base.sentence_settings(processor.tokenizer):
+            warn(
+                f"transformers has no class for {reason}, so sentence-transformers will not load "
+                "the finished model. `pretrainer embed` will."
+            )
         return  # only Pretrainer reads this format, so there is nothing to compare
     ids = token_ids(arch, processor)
     if arch.hf_model:
@@ -171,7 +177,8 @@ def dry_run_export(
         write_json(folder / "config.json", config)
         write_auxiliary_files(arch, processor, training, base, folder, "the model")
 
-    files = {name: sha256(content).hexdigest() for name, content in processor.files.items()}
+    contents = processor.files | base.sentence_files
+    files = {name: sha256(content).hexdigest() for name, content in contents.items()}
     _try_once([json.dumps(config), base.generation, files], try_companions)
     small_ids = {key: id_ and min(id_, VOCAB_SIZE - 1) for key, id_ in ids.items()}
     cache_key = [small.model_dump(mode="json"), small_ids, str(dtype)]

@@ -70,7 +70,7 @@ def exported_architecture(arch: Architecture, processor: Processor) -> Architect
     return arch.with_settings(unequal="this tokenizer")
 
 
-def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inheritance) -> Tokenizer:
+def exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inheritance) -> Tokenizer:
     """Return the tokenizer with the model's input names and length, and without local paths."""
     settings = {
         key: value for key, value in tokenizer.settings.items() if not _LOCAL_PATHS.fullmatch(key)
@@ -103,7 +103,7 @@ def write_auxiliary_files(
     """
     for_transformers = not why_no_hf_class(arch)
     if processor.tokenizer:
-        tokenizer = _exported_tokenizer(arch, processor.tokenizer, base)
+        tokenizer = exported_tokenizer(arch, processor.tokenizer, base)
         files = replace(processor, tokenizer=tokenizer).files
     else:
         files = processor.media_files
@@ -115,7 +115,8 @@ def write_auxiliary_files(
         with quiet_transformers():
             config = check_configs(arch, folder)
             if processor.tokenizer:
-                check_tokenizer(processor.tokenizer, folder, config, name)
+                embeds = base.sentence_settings(processor.tokenizer) is not None
+                check_tokenizer(processor.tokenizer, folder, config, name, embeds)
 
 
 def exported_config(
@@ -205,7 +206,7 @@ def export_model(
     dtype = dtype or DTYPES[base.dtype]
     shard_bytes = shard_bytes or weight_writer.SHARD_BYTES
     with new_folder(out) as folder:
-        card = model_card(arch, model.num_parameters, training, processor, base.license)
+        card = model_card(arch, model.num_parameters, training, processor, base)
         (folder / "README.md").write_text(card, encoding="utf-8")
         ids = token_ids(arch, processor)
         difference = write_weights(

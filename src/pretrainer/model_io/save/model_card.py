@@ -10,7 +10,9 @@ import yaml
 
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
+from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
+from pretrainer.model_io.sentence_settings import SentenceSettings
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.processor import Processor
@@ -20,7 +22,7 @@ CARD = """\
 library_name: {library}
 pipeline_tag: {task}
 {license}tags:
-- pretrainer
+{tags}
 ---
 
 # A {parameters}-parameter {kind} model
@@ -46,7 +48,7 @@ tags:
 # A LoRA adapter
 
 Exported by Pretrainer. `peft.PeftModel.from_pretrained(base, "path/to/this/folder")` loads it onto
-the model that it continues.
+the model that it continues.{embedding}
 
 {tables}
 """
@@ -70,6 +72,14 @@ model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 inputs = tokenizer("It was a dark night.", return_tensors="pt")
 written = model.generate(**inputs, max_new_tokens=20)
 print(tokenizer.decode(written[0], skip_special_tokens=True))"""
+_SENTENCE_TAGS = ["sentence-transformers", "sentence-similarity", "feature-extraction"]
+_SENTENCE_TRANSFORMER = f"""\
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer({_FOLDER})
+queries = model.encode(["When did the ferry leave?"]{{}})
+passages = model.encode(["The ferry left at dawn.", "It was a dark night."]{{}})
+print(model.similarity(queries, passages))"""
 _LABELS = '["a cat", "a dog"]'
 _ZERO_SHOT = f'predict({{}}, "photo.jpg", labels={_LABELS})'
 # (modality, head) -> (pipeline tag, Pretrainer call, `transformers` pipeline call if one works)
@@ -114,6 +124,23 @@ def _text_example(arch: Architecture, native_only: bool, has_chat_template: bool
     if has_chat_template and task == "text-generation" and not arch.decoder_layers:
         return _PIPELINE.format(task, _CHAT)
     return _SEQ2SEQ if arch.decoder_layers else _PIPELINE.format(task, _PIPELINE_CALLS[task])
+
+
+def _embedding_example(settings: SentenceSettings) -> str:
+    """Return example code for sentence-transformers, which uses the model's prompts."""
+    roles = (("query",), ("document", "passage", "corpus"))
+    names = (next(filter(settings.prompts.get, role), None) for role in roles)
+    return _SENTENCE_TRANSFORMER.format(*(f', prompt_name="{x}"' if x else "" for x in names))
+
+
+def _embedding_rows(settings: SentenceSettings) -> dict[str, Any]:
+    rows: dict[str, Any] = {}
+    if not settings.unsupported:
+        rows = {"Pooling": settings.pooling, "Unit length": "yes" if settings.normalize else "no"}
+    if settings.max_length:
+        rows["Texts are truncated to"] = f"{settings.max_length:,} tokens"
+    prompts = {name: text for name, text in settings.prompts.items() if text}
+    return rows | {f"Prompt {name}": f'"{text}"' for name, text in prompts.items()}
 
 
 def _multimodal_example(arch: Architecture, has_hf_class: bool) -> tuple[str, str]:
@@ -186,8 +213,13 @@ def is_generated(card: str) -> bool:
     return "\nExported by Pretrainer. " in card  # the first cards had no checksum
 
 
-def adapter_card(training: Mapping[str, Any]) -> str:
-    return _with_checksum(ADAPTER_CARD.format(tables="\n\n".join(_training_tables(training))))
+def adapter_card(training: Mapping[str, Any], settings: SentenceSettings | None) -> str:
+    """Return an adapter's card. `settings` are those of an embedding model."""
+    embedding = ""
+    if settings:
+        embedding = f" To embed texts:\n\n```python\n{_embedding_example(settings)}\n```"
+    tables = "\n\n".join(_training_tables(training))
+    return _with_checksum(ADAPTER_CARD.format(embedding=embedding, tables=tables))
 
 
 def model_card(
@@ -195,9 +227,9 @@ def model_card(
     parameters: int,
     training: Mapping[str, Any],
     processor: Processor,
-    license: Mapping[str, Any],
+    base: Inheritance,
 ) -> str:
-    """Return a model's card. `license` holds the licence keys of its base model's card."""
+    """Return a model's card. `base` gives its licence, and says whether it embeds texts."""
     reason = why_no_hf_class(arch)
     layers = f"{arch.layers} + {arch.decoder_layers}" if arch.decoder_layers else arch.layers
     model = {
@@ -212,6 +244,14 @@ def model_card(
     else:
         is_chat = processor.tokenizer is not None and processor.tokenizer.chat_template is not None
         example = _text_example(arch, bool(reason), is_chat)
+    library, tags = "pretrainer" if reason else "transformers", ["pretrainer"]
+    kind = "speech" if arch.embedding.speech else "image" if processor.has_media else "language"
+    if settings := base.sentence_settings(processor.tokenizer):
+        task, kind = "sentence-similarity", "text embedding"
+        model |= _embedding_rows(settings)
+        if not reason:
+            library, example = "sentence-transformers", _embedding_example(settings)
+            tags += _SENTENCE_TAGS
     if patches := arch.image_patches:
         height, width = patches.size
         model["Images"] = f"{height} by {width}, in patches of {patches.patch_size}"
@@ -219,12 +259,13 @@ def model_card(
         del model["Vocabulary"], model["Context"]
     native_note = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
     card = CARD.format(
-        library="pretrainer" if reason else "transformers",
+        library=library,
         task=task,
-        license=yaml.safe_dump(dict(license)) if license else "",
-        kind="speech" if arch.embedding.speech else "image" if processor.has_media else "language",
+        license=yaml.safe_dump(base.license) if base.license else "",
+        tags="\n".join(f"- {tag}" for tag in tags),
+        kind=kind,
         parameters=quantity(parameters),
-        loading=native_note if reason else "It loads in `transformers`.",
+        loading=native_note if reason else f"It loads in `{library}`.",
         example=example,
         tables="\n\n".join(
             [_markdown_table("Model", "Property | Value", model), *_training_tables(training)]

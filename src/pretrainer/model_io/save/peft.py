@@ -14,14 +14,16 @@ from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_folder, write_json
+from pretrainer.core.files import new_folder, write_files, write_json
 from pretrainer.core.hub import split_revision
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_model
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.mapping.state_dict import weight_links
+from pretrainer.model_io.save.export import exported_tokenizer
 from pretrainer.model_io.save.model_card import adapter_card
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.build import build_on_meta
+from pretrainer.models.families import HF_FAMILIES
 from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.nn.lora import LORA_A, LORA_B, is_transposed
@@ -42,6 +44,8 @@ def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterat
 
     Where an HF layer fuses several native ones, their adapters become one of a higher rank.
     """
+    # A model without a head is loaded by `AutoModel`, whose names lack the prefix.
+    prefix = "" if arch.head.kinds else HF_FAMILIES[arch.family].base_prefix
     for link in weight_links(arch.merged, {}):
         layers = {name: name.removesuffix("weight") for name in link.parts}
         downs = [stored[key] for layer in layers.values() if (key := layer + LORA_A) in stored]
@@ -55,7 +59,8 @@ def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterat
         fan_in_fan_out = link.storage == "transposed"
         untransposed = replace(link, storage=None) if fan_in_fan_out else link
         up = untransposed.to_hf(dict(zip(link.parts, rows, strict=True)).__getitem__)
-        yield link.name.removesuffix(".weight"), torch.cat(downs), up, fan_in_fan_out
+        name = link.name.removeprefix(prefix).removesuffix(".weight")
+        yield name, torch.cat(downs), up, fan_in_fan_out
 
 
 def _require_adapter_alone(
@@ -96,6 +101,8 @@ def export_adapter(source: PretrainedSource, out: Path, dtype: torch.dtype) -> N
         task = "SEQ_2_SEQ_LM"
     elif "lm" in arch.head.kinds:
         task = "CAUSAL_LM"
+    elif not arch.head.kinds:
+        task = "FEATURE_EXTRACTION"
     if not (origin := find_base_model(source)):
         base = model_config["path"]
         warn(f"{base} no longer has the weights that this adapter goes with.")
@@ -121,6 +128,11 @@ def export_adapter(source: PretrainedSource, out: Path, dtype: torch.dtype) -> N
     }
     with new_folder(out) as folder:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})
-        source.require_processor().save(folder)
-        (folder / "README.md").write_text(adapter_card(source.training), encoding="utf-8")
+        processor, settings = source.require_processor(), source.sentence_settings
+        processor.save(folder)
+        if settings:
+            inheritance = source.inheritance
+            exported_tokenizer(source.arch, processor.input_tokenizer, inheritance).save(folder)
+            write_files(inheritance.sentence_files, folder)
+        (folder / "README.md").write_text(adapter_card(source.training, settings), encoding="utf-8")
         write_json(folder / "adapter_config.json", config)

@@ -25,6 +25,8 @@ from pretrainer.model_io.load.locate import fetch_model
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.processor import PROCESSOR_CONFIG
 from pretrainer.model_io.save.model_card import is_generated
+from pretrainer.model_io.sentence_modules import MODULE_FILES
+from pretrainer.model_io.sentence_settings import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG
 from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.tokenization.processor import MEDIA_FILES, TARGET_FOLDER
 from pretrainer.tokenization.tokenizer import CHAT_TEMPLATE_FILE
@@ -37,6 +39,7 @@ PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"]
 WEIGHTS += ["tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot", "model.ckpt*", "model.onnx*"]
 WEIGHTS += ["consolidated*.safetensors*", "consolidated*.pth"]
+WEIGHTS += ["onnx/model*.onnx*", "openvino/openvino_model*"]  # sentence-transformers loads these
 ADAPTER = ["adapter_config.json", "adapter_model.*"]
 # It also deletes earlier files of these names, which would override or add to the new settings.
 SETTINGS = [
@@ -49,7 +52,7 @@ SETTINGS += [PROCESSOR_CONFIG, *MEDIA_FILES, f"{TARGET_FOLDER}tokenizer.json"]
 SETTINGS += ["tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json"]
 SETTINGS += ["vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model"]
 SETTINGS += ["spm.model", "chat_template.json", "additional_chat_templates/*.jinja"]
-SETTINGS += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+SETTINGS += [MODULES, TRANSFORMER_CONFIG, MODEL_CONFIG, *MODULE_FILES]
 _PR_DESCRIPTION = (
     "Loading a pickle can run any code. This replaces each one with its contents in safetensors "
     "and JSON, which `pretrainer convert` read without executing anything."
