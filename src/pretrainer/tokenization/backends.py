@@ -8,6 +8,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 _WHITESPACE = r"[\s\x1c-\x1f]"  # what Python's `str.strip` removes
 _TRIM = normalizers.Replace(Regex(rf"\A{_WHITESPACE}+|{_WHITESPACE}+\z"), "")
 _CJK = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}"
+CONTROL_CHARACTERS = r"[\x{fffd}\p{Cf}]|(?![\t\n\r])\p{Cc}"
+FINAL_SIGMA = r"(?<=\p{L})Σ(?!\p{L})"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies write the unprintable bytes as the characters from 256 upwards.
 _BYTES = {256 + n: b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
@@ -40,9 +42,9 @@ def wordpiece_backend(model: models.Model, clean: bool, lowercase: bool) -> toke
     """Build BERT's pipeline around `model`. `clean` drops control and format characters."""
     steps = []
     if clean:  # the library's own cleaning would drop private-use characters too
-        steps.append(normalizers.Replace(Regex(r"[\x{fffd}\p{Cf}]|(?![\t\n\r])\p{Cc}"), ""))
+        steps.append(normalizers.Replace(Regex(CONTROL_CHARACTERS), ""))
     if lowercase:  # the library lower-cases letter by letter, and so misses the final sigma
-        steps.append(normalizers.Replace(Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"))
+        steps.append(normalizers.Replace(Regex(FINAL_SIGMA), "ς"))
     steps.append(normalizers.BertNormalizer(False, True, lowercase, lowercase))
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.Sequence(steps)

@@ -59,7 +59,7 @@ def _from_speech_to_text(folder: Path) -> Tokenizer:
     return load_sentencepiece(model, ids=json.loads(vocabulary.read_bytes()))
 
 
-def _is_generic(folder: Path) -> bool:
+def is_generic(folder: Path) -> bool:
     """Return whether the files fully describe the tokenizer, so `transformers` is not needed."""
     try:
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
@@ -108,7 +108,7 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Processor:
     try:
         if all((folder / name).exists() for name in _SPEECH_TO_TEXT):
             return Processor(_from_speech_to_text(folder))
-        if _is_generic(folder) and (folder / "tokenizer.json").exists():
+        if is_generic(folder) and (folder / "tokenizer.json").exists():
             names = ["tokenizer.json", "tokenizer_config.json"]
             tokenizer = Tokenizer({name: read_text(folder / name).encode() for name in names})
         else:

@@ -17,6 +17,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 SPACE = "▁"
 GRAPHEME_BREAK = "\U000e0001"  # a disused control character, which ends a grapheme
+EXTRA_SPACES = r"\A +| +\z|(?<= ) +"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 UNIGRAM, BPE = 1, 2
 PROBES = (
@@ -94,7 +95,7 @@ def _convert_pipeline(proto: Any) -> tokenizers.Tokenizer:
     if spec.precompiled_charsmap:
         steps += _character_map(spec)
     if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+        steps.append(normalizers.Replace(Regex(EXTRA_SPACES), ""))
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(SPACE))
     backend = tokenizers.Tokenizer(_convert_model(proto))

@@ -33,12 +33,37 @@ def _disable_extras(spec: dict[str, Any]) -> dict[str, Any]:
     return spec
 
 
-def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
-    """Build a backend that never truncates, and never parses special tokens in the text.
+def model_type_of(model: dict[str, Any]) -> str:
+    """Return the type of a tokenizer.json's model, which old files do not state."""
+    if "type" in model:
+        return model["type"]
+    if "merges" in model:
+        return "BPE"
+    if isinstance(model["vocab"], list):
+        return "Unigram"
+    return "WordPiece" if "continuing_subword_prefix" in model else "WordLevel"
 
-    `spec` is a parsed tokenizer.json, and is modified in place. `encode_special_tokens` is not
-    enough for Unigram and WordLevel models, which would still match `</s>` as an ordinary
-    vocabulary entry, so those entries are renamed.
+
+def _lookup_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Build a backend with the vocabulary, the decoder and the post-processor, but no algorithm.
+
+    Merges and a Unigram model's trie take most of a backend's memory, and only encoding needs them.
+    """
+    vocabulary = spec["model"]["vocab"]
+    if isinstance(vocabulary, list):
+        vocabulary = {piece: token_id for token_id, (piece, _) in enumerate(vocabulary)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": ""}
+    if len(vocabulary) != len(spec["model"]["vocab"]):  # repeated pieces each keep their id
+        model = spec["model"]
+    unused = dict.fromkeys(("normalizer", "pre_tokenizer", "truncation", "padding"))
+    return tokenizers.Tokenizer.from_str(json.dumps(spec | unused | {"model": model}))
+
+
+def _plain_text_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    """Modify a parsed tokenizer.json in place for `plain_text_backend`, and return it.
+
+    `encode_special_tokens` is not enough for Unigram and WordLevel models, which would still match
+    `</s>` as an ordinary vocabulary entry, so those entries are renamed.
     """
     model = _disable_extras(spec)["model"]
     if model.get("type") in ("Unigram", "WordLevel") or isinstance(model["vocab"], list):
@@ -51,7 +76,15 @@ def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
         else:
             model["vocab"] = {renamed.get(word, word): i for word, i in model["vocab"].items()}
             model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
-    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return spec
+
+
+def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Build a backend that never truncates, and never parses special tokens in the text.
+
+    `spec` is a parsed tokenizer.json, and is modified in place.
+    """
+    backend = tokenizers.Tokenizer.from_str(json.dumps(_plain_text_spec(spec)))
     backend.encode_special_tokens = True
     return backend
 
@@ -77,16 +110,15 @@ class Tokenizer:
     """Converts between text and token ids, and keeps the files from which it was built.
 
     Text that spells a special token, such as `</s>`, is encoded as ordinary text. The `with_*`
-    methods never modify the tokenizer; they return one with the change.
+    methods never modify the tokenizer; they return one with the change. With `lazy`, the encoder
+    is neither built nor checked until it is needed, which saves most of the memory.
     """
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], lazy: bool = False) -> None:
         self.files = dict(files)
-        with convert_panics():
-            self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
-        self._backend.no_padding()
-        self._backend.no_truncation()
         spec = json.loads(files["tokenizer.json"])
+        with convert_panics():
+            self._backend = _lookup_backend(spec)
         self.settings = settings = json.loads(files["tokenizer_config.json"])
         self.special_ids: dict[str, int] = {}  # by role, such as "eos"
         for role in ROLES:
@@ -101,10 +133,19 @@ class Tokenizer:
         )
         added = [token["id"] for token in spec["added_tokens"] if token["special"]]
         self.all_special_ids = frozenset([*added, *self.special_ids.values()])
-        self._encoder = plain_text_backend(spec)
-        # The fingerprint identifies how text maps to ids. It does not cover the post-processor,
-        # which the line above has removed from `spec`.
-        self.fingerprint = hashlib.sha256(json.dumps(spec).encode()).hexdigest()
+        if not lazy:
+            with convert_panics():
+                self._encoder = plain_text_backend(spec)
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        return plain_text_backend(json.loads(self.files["tokenizer.json"]))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of how text maps to ids. It does not cover the post-processor."""
+        spec = _plain_text_spec(json.loads(self.files["tokenizer.json"]))
+        return hashlib.sha256(json.dumps(spec).encode()).hexdigest()
 
     @classmethod
     def from_backend(cls, backend: tokenizers.Tokenizer, special: Mapping[str, str]) -> Self:
@@ -186,8 +227,9 @@ class Tokenizer:
         """The special tokens that `transformers` adds to inputs with `add_special_tokens=True`."""
         if not self.size:
             return SpecialTokenTemplate([], [], [])
-        single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
-        length = len(self.encode("a"))
+        word = min(self.vocabulary, key=lambda token: (not token, len(token)))
+        single, pair = self._backend.encode(word), self._backend.encode(word, word)
+        length = len(self._backend.encode(word, add_special_tokens=False).ids)
         start = [*single.special_tokens_mask, 0].index(0)
         before, after = single.ids[:start], single.ids[start + length :]
         return SpecialTokenTemplate(

@@ -1,13 +1,19 @@
-"""The token table of a GGUF file, and what every kind of tokenizer needs to fill it."""
+"""The token table of a GGUF file, which every kind of tokenizer fills."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from gguf import TokenType
 
 from pretrainer.core.errors import UserError
+from pretrainer.model_io.gguf.vocabulary.pipeline import Spec
+from pretrainer.tokenization.tokenizer import Tokenizer
 
-Spec = dict[str, Any]  # a parsed tokenizer.json, or a part of one
+# llama.cpp turns a token with one of these texts into a control token, whatever its type.
+_RESERVED_TEXTS = frozenset(
+    {"</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<PAD>", "[PAD]", "<REPO>"}
+    | {"<PRE>", "<SUF>", "<MID>", "<|end|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>"}
+)
+_LOWEST_SCORE = -1e9
 
 
 @dataclass
@@ -15,7 +21,7 @@ class Vocabulary:
     """A tokenizer in llama.cpp's terms. `tokens`, `types` and `scores` are indexed by id."""
 
     tokens: list[str]
-    types: list[int]
+    types: list[TokenType]
     model: str = ""  # llama.cpp's name for the algorithm: gpt2, llama, t5 or bert
     pre: str = "default"  # its name for the pattern that splits text into words
     scores: list[float] = field(default_factory=list)
@@ -26,52 +32,61 @@ class Vocabulary:
     special_ids: dict[str, int] = field(default_factory=dict)  # by role, such as "eos"
     add_bos: bool = False
     add_eos: bool = False
-    differences: list[str] = field(default_factory=list)  # where llama.cpp gives other ids
+    add_sep: bool = False
+    differences: list[str] = field(default_factory=list)
+
+    def ids_of(self, token_type: TokenType) -> list[int]:
+        return [token_id for token_id, found in enumerate(self.types) if found == token_type]
+
+    def hide(self, token_id: int) -> None:
+        """Replace a token by a filler, which no text is encoded as and which prints nothing."""
+        self.tokens[token_id] = _filler(token_id)
+        self.types[token_id] = TokenType.UNUSED
+        if self.scores:
+            self.scores[token_id] = _LOWEST_SCORE
+
+    def differs_on(self, text: str, advice: str = "") -> None:
+        """Record a kind of text on which llama.cpp gives other ids, whatever the file says."""
+        sentence = f"llama.cpp gives other token ids than transformers for {text}. {advice}"
+        self.differences.append(sentence.strip())
+
+    def reserved_ids(self) -> list[int]:
+        """Return the ordinary tokens that llama.cpp takes for control tokens by their text."""
+        return [n for n in self.ids_of(TokenType.NORMAL) if self.tokens[n] in _RESERVED_TEXTS]
+
+    def make_unique(self) -> None:
+        """Hide all but the last of equal tokens, since llama.cpp aborts on duplicates."""
+        real = (n for n, found in enumerate(self.types) if found != TokenType.UNUSED)
+        last_ids = {self.tokens[token_id]: token_id for token_id in real}
+        for token_id, token in enumerate(self.tokens):
+            # llama.cpp reads a token only up to a NUL, which can make it equal to another.
+            if last_ids.get(token) != token_id or "\0" in token:
+                self.hide(token_id)
+                while self.tokens[token_id] in last_ids:
+                    self.tokens[token_id] += "]"
 
 
-def unsupported(reason: str, fix: str = "") -> UserError:
-    """Return the error for a tokenizer that llama.cpp cannot reproduce."""
-    fix = fix or "Train with another tokenizer, or serve the model with transformers."
-    return UserError(
-        f"The model's tokenizer cannot be written to GGUF: {reason}, so llama.cpp would give "
-        f"other token ids. {fix}"
-    )
+def _filler(token_id: int) -> str:
+    return f"[PAD{token_id}]"
 
 
-def steps_of(step: Spec | None) -> list[Spec]:
-    """Return the steps of a normalizer, pre-tokenizer or post-processor as a flat list."""
-    if step is None:
-        return []
-    if step["type"] != "Sequence":
-        return [step]
-    parts = next(value for value in step.values() if isinstance(value, list))
-    return [inner for part in parts for inner in steps_of(part)]
-
-
-def describe(steps: list[Spec]) -> str:
-    """Name the steps of a pipeline for an error message."""
-    names = []
-    for step in steps:
-        pattern = next(iter(step.get("pattern", {}).values()), None)
-        names.append(step["type"] if pattern is None else f"{step['type']}({pattern!r})")
-    return " + ".join(names) or "none"
-
-
-def token_table(spec: Spec, rows: int) -> Vocabulary:
+def token_table(tokenizer: Tokenizer, spec: Spec, rows: int) -> Vocabulary:
     """Return the tokens and their types, with a filler for each of `rows` that has no token."""
-    entries = spec["model"]["vocab"]
-    if isinstance(entries, list):
-        by_id = {token_id: piece for token_id, (piece, _) in enumerate(entries)}
-    else:
-        by_id = {token_id: token for token, token_id in entries.items()}
-    by_id |= {token["id"]: token["content"] for token in spec["added_tokens"]}
-    if (size := max(by_id, default=-1) + 1) > rows:
+    if tokenizer.size > rows:
         raise UserError(
-            f"The tokenizer has ids up to {size - 1:,}, but the model embeds only {rows:,} "
-            "tokens. Put the tokenizer that the model was trained with into its folder."
+            f"The tokenizer has ids up to {tokenizer.size - 1:,}, but the model embeds only "
+            f"{rows:,} tokens. Use the tokenizer that the model was trained with."
         )
-    tokens = [by_id.get(token_id) or f"[PAD{token_id}]" for token_id in range(rows)]
-    types = [int(TokenType.NORMAL if by_id.get(n) else TokenType.UNUSED) for n in range(rows)]
-    for token in spec["added_tokens"]:
-        types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-    return Vocabulary(tokens, types)
+    tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(rows)]
+    vocabulary = Vocabulary(tokens, [TokenType.NORMAL] * rows)
+    added = {token["content"]: token for token in spec["added_tokens"]}
+    for token_id, token in enumerate(tokens):
+        if not token:
+            vocabulary.hide(token_id)
+        elif token in added:
+            # llama.cpp looks for user-defined tokens in any text, and for control tokens on demand.
+            is_special = added[token]["special"] or token_id in tokenizer.special_ids.values()
+            vocabulary.types[token_id] = TokenType.CONTROL if is_special else TokenType.USER_DEFINED
+        elif token_id in tokenizer.all_special_ids:
+            vocabulary.types[token_id] = TokenType.CONTROL
+    return vocabulary
