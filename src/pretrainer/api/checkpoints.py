@@ -14,18 +14,21 @@ def export(
     out: Name,
     *,
     dtype: str = "auto",
+    quantize: str | None = None,
     adapter: bool = False,
     rope_scaling: Mapping[str, Any] | None = None,
     tokenizer: Name | None = None,
     shard_size: int | str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Write a run's latest weights, or any checkpoint, as a folder that `transformers` loads.
+    """Write a run's latest weights, or any checkpoint, for `transformers` or for llama.cpp.
 
     Args:
         run: A run folder, a checkpoint, a model folder or a Hub name.
-        out: A new or empty folder.
+        out: A new or empty folder, or a new file whose name ends in `.gguf`.
         dtype: "fp32", "bf16" or "fp16". "auto" is the base model's dtype, or else fp32.
+        quantize: The type of a GGUF file's matrices: "f16" (the default), "bf16", "f32", "q8_0",
+            "q5_1", "q5_0", "q4_1" or "q4_0".
         adapter: Write only the LoRA weights, in the format of `peft`.
         rope_scaling: The RoPE scaling that the model was trained with, if its config omits it, such
             as `{"type": "linear", "factor": 8}`.
@@ -35,6 +38,8 @@ def export(
     Returns:
         A dict with `path`, the training `step`, and `logit_difference`, which measures how far the
             exported model's logits are from the original's, or is None if they were not compared.
+            For a GGUF file it has `path`, `step`, `modelfile`, llama.cpp's `architecture`, `type`,
+            `bytes`, `context_length`, and `notes` on anything that the runtime does differently.
     """
     from pretrainer.core.config import value_or
     from pretrainer.model_io.config import ShardSizeConfig
@@ -46,6 +51,19 @@ def export(
     folder = user_path(out)
     config = ModelConfig.parse({"path": name, "rope_scaling": rope_scaling}, "model.")
     shard_bytes = ShardSizeConfig.parse({"shard_size": shard_size}).shard_size
+    tokenizer_name = None if tokenizer is None else os.fspath(tokenizer)
+    if folder.suffix.lower() == ".gguf":
+        from pretrainer.model_io.gguf.export import export_gguf
+        from pretrainer.model_io.gguf.file_types import choose_file_type
+
+        if adapter:
+            raise UserError("A GGUF file holds the model with LoRA merged. Remove --adapter.")
+        if shard_bytes:
+            raise UserError("A GGUF export is one file. Remove --shard-size.")
+        file_type = choose_file_type(quantize, dtype, folder)
+        return export_gguf(name, out, file_type, config, tokenizer_name, trust_remote_code)
+    if quantize is not None:
+        raise UserError("--quantize is for GGUF files. Name an output that ends in .gguf.")
     if adapter and shard_bytes:
         raise UserError("--adapter writes one file. Remove --shard-size.")
     if adapter and (rope_scaling or tokenizer):
@@ -69,7 +87,6 @@ def export(
     if adapter:
         export_adapter(source, folder, DTYPES[value_or(dtype, "fp32")])
     else:
-        tokenizer_name = None if tokenizer is None else os.fspath(tokenizer)
         processor = source.require_processor(tokenizer_name)
         arch = apply_position_keys(config, source.arch)
         difference = export_pretrained(

@@ -5,17 +5,21 @@ holds the table of contents of such files once, so its size is that of the tenso
 files, and not their product.
 """
 
+from __future__ import annotations
+
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretrainer.core import storage
 from pretrainer.core.files import DamagedFile, value_digest
 from pretrainer.core.safetensors_header import read_header
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.shard_spec import Slices
+
+if TYPE_CHECKING:  # that module imports torch, which reading a shard does not need
+    from pretrainer.parallel.shard_spec import Slices
 
 SHARDING_KEY = "DCP_SHARDING_INFO"
 

@@ -241,12 +241,13 @@ def _predict(args: Namespace) -> Outcome:
 def _export(args: Namespace) -> Outcome:
     from pretrainer.core.overrides import parse_override
 
-    keys = ("dtype", "adapter", "tokenizer", "shard_size", "trust_remote_code")
+    keys = ("dtype", "quantize", "adapter", "tokenizer", "shard_size", "trust_remote_code")
     options = {key: getattr(args, key) for key in keys}
     if args.rope_scaling:
         options["rope_scaling"] = parse_override(f"--rope-scaling={args.rope_scaling}")[1]
     result = pretrainer.export(args.run, args.out, **options)
-    return result, format_values({"path": result["path"]})
+    shown = {key: result[key] for key in ("path", "modelfile") if result.get(key)}
+    return result, format_values(shown)
 
 
 def _push(args: Namespace) -> Outcome:

@@ -307,11 +307,13 @@ def _add_encoder_commands(commands: Any) -> None:
 
 
 def _add_publishing_commands(commands: Any) -> None:
-    summary = "write a checkpoint as a folder that transformers loads"
+    summary = "write a model as a folder for transformers, or as a GGUF file"
     parser = _add_command(commands, "export", summary)
     add = partial(_argument, parser)
     add("run", "RUN", MODEL_HELP + ", or a .ckpt file from gpt-pretrain")
-    add("out", "OUT", OUT_FOLDER_HELP)
+    add("out", "OUT", OUT_FOLDER_HELP + ", or a new .gguf file for llama.cpp and Ollama")
+    text = "the type of a GGUF file: f16 (default), bf16, f32, q8_0, q5_1, q5_0, q4_1 or q4_0"
+    add("--quantize", "TYPE", text)
     text = "the dtype of the weights (default: the base model's, or fp32)"
     add("--dtype", None, text, choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     _switch(parser, "--adapter", "write only the LoRA weights, in the format of peft")

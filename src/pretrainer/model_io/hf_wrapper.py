@@ -14,7 +14,7 @@ from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
 from pretrainer.model_io.lazy_concatenation import LazyConcatenation, read_box
 from pretrainer.model_io.mapping.hf_config import with_dtype
-from pretrainer.model_io.mapping.state_dict import OLD_NAMES, list_names
+from pretrainer.model_io.mapping.weight_names import OLD_NAMES, list_names
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import SliceReader, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights

@@ -16,6 +16,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.data import tensor_bytes
 from pretrainer.pickles.limits import Unreadable
+from pretrainer.pickles.values import TensorView
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,20 +61,24 @@ def _weight_files(folder: Path, name: str) -> Origin:
     return Origin(name, "folder", min(choices, key=lambda choice: choice[0])[1])
 
 
+def read_pickled_bytes(view: TensorView, target: memoryview, place: str) -> None:
+    """Fill `target` with one tensor's bytes out of a pickle. `place` names the file in errors."""
+    offset = 0
+    try:
+        for chunk in tensor_bytes(view):
+            target[offset : offset + len(chunk)] = chunk
+            offset += len(chunk)
+    except Unreadable as error:
+        raise UserError(f"{place}: {error}") from None
+
+
 def read_pickled_tensor(view: Any, place: str) -> "Tensor":
-    """Read one tensor's bytes out of a pickle. `place` names the file in errors."""
+    """Read one tensor out of a pickle. `place` names the file in errors."""
     import torch
 
     tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype.name))
     if view.size:
-        target = tensor.reshape(-1).view(torch.uint8).numpy().data
-        offset = 0
-        try:
-            for chunk in tensor_bytes(view):
-                target[offset : offset + len(chunk)] = chunk
-                offset += len(chunk)
-        except Unreadable as error:
-            raise UserError(f"{place}: {error}") from None
+        read_pickled_bytes(view, tensor.reshape(-1).view(torch.uint8).numpy().data, place)
     return tensor
 
 
@@ -105,6 +110,19 @@ class FolderWeights(Mapping[str, "Tensor"]):
         return read_pickled_tensor(
             pickled.tree.tensors[key], self._survey.origin.display_path(file)
         )
+
+    @property
+    def safetensors_files(self) -> list[Path]:
+        infos = self._survey.file_infos.items()
+        return [self._folder / file for file, info in infos if info.format == "safetensors"]
+
+    def pickled_views(self) -> dict[str, tuple[TensorView, str]]:
+        """Return each tensor that a pickle holds, unread, and the name of its file for errors."""
+        views = {}
+        for key, file in self._file_of.items():
+            if (pickled := self._survey.file_infos[file].pickled) and pickled.tree:
+                views[key] = pickled.tree.tensors[key], self._survey.origin.display_path(file)
+        return views
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

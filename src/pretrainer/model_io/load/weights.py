@@ -9,7 +9,8 @@ from pretrainer.checkpoint import store
 from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.model_io.hf_wrapper import read_wrapped_weights
 from pretrainer.model_io.load.pretrained import PretrainedSource
-from pretrainer.model_io.mapping.state_dict import current_names, from_hf_weights
+from pretrainer.model_io.mapping.state_dict import from_hf_weights
+from pretrainer.model_io.mapping.weight_names import current_names
 from pretrainer.model_io.parity.logits import check_logits
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture

@@ -1,7 +1,6 @@
 """Converts weights between native and HF names and forms. An unmapped weight is an error."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -10,6 +9,14 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.model_io.mapping.weight_names import (
+    candidate_names,
+    first_match,
+    match_names,
+    pop_tied_head,
+    require_matching_names,
+    untied_head_error,
+)
 from pretrainer.model_io.weight_writer import LazyTensor
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import SliceReader, WeightReader, select_box
@@ -18,13 +25,6 @@ from pretrainer.models.families import HF_FAMILIES
 from pretrainer.models.families.mapping import Storage
 from pretrainer.nn.positions import sinusoids
 from pretrainer.parallel.shard_spec import Slices, slices, whole_box
-
-OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}  # of LayerNorm in early checkpoints
-
-
-def list_names(names: Collection[str]) -> str:
-    """List the first three weight names for an error message."""
-    return ", ".join(sorted(names)[:3]) + (" and more" if len(names) > 3 else "")
 
 
 @dataclass(frozen=True)
@@ -76,35 +76,16 @@ class Link:
         return select_box(tensor.split(list(map(len, self.parts.values())))[index], box)
 
 
-def _candidate_names(arch: Architecture) -> Iterator[tuple[str, list[str]]]:
-    """Yield each HF weight name that the model could have, with its native names."""
-    family = HF_FAMILIES[arch.family]
-    pairs = [*family.modules.items(), *family.extra_modules(arch).items()]
-    for head in arch.head.kinds:
-        pairs += family.heads[head].modules.items()
-    depth = max(2, arch.layers, arch.decoder_layers, arch.second.layers if arch.second else 0)
-    for hf_module, native in pairs:
-        modules = [native] if isinstance(native, str) else native
-        for layer in range(depth if "{}" in hf_module else 1):
-            for suffix in (".weight", ".bias", ""):
-                names = [module.format(layer) + suffix for module in modules]
-                yield hf_module.format(layer) + suffix, names
-
-
-def _first_match(by_pattern: Mapping[str, Any], name: str) -> Any:
-    return next((value for pattern, value in by_pattern.items() if re.search(pattern, name)), None)
-
-
 def weight_links(arch: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
     """Yield a `Link` for each HF weight of the model, and raise if a native weight is left over."""
     family = HF_FAMILIES[arch.family]
     unmapped = build_on_meta(arch).weights()
-    for hf_name, names in _candidate_names(arch):
+    for hf_name, names in candidate_names(arch):
         if names[0] not in unmapped:
             continue
         parts = {name: unmapped.pop(name) for name in names}
-        storage = _first_match(family.storage, hf_name)
-        reshape = _first_match(family.reshapes, hf_name)
+        storage = first_match(family.storage, hf_name)
+        reshape = first_match(family.reshapes, hf_name)
         shape = reshape(arch, tuple(parts[names[0]].shape)) if reshape else None
         yield Link(hf_name, parts, storage, arch.attention.num_heads, family.offset(config), shape)
     if unmapped:
@@ -133,51 +114,6 @@ def to_hf_weights(
     return weights
 
 
-def current_names(arch: Architecture, stored: Iterable[str]) -> dict[str, str]:
-    """Map each weight's current HF name to the name that it is stored under.
-
-    They differ in old checkpoints, and in those of a base model without its head.
-    """
-    family = HF_FAMILIES[arch.family]
-    keys = list(stored)
-    head_prefixes = tuple(
-        module.partition(".")[0] for head in family.heads.values() for module in head.modules
-    )
-    headless = not any(key.startswith(family.base_prefix) for key in keys)
-    names = {}
-    for key in keys:
-        name = family.base_prefix + key if headless and not key.startswith(head_prefixes) else key
-        for old, new in OLD_NAMES.items():
-            name = re.sub(old, new, name)
-        names[name] = key
-    return names
-
-
-def _match_names(arch: Architecture, stored: Iterable[str], expected: set[str]) -> dict[str, str]:
-    """Map HF names to stored names, resolving aliases and dropping known unused tensors."""
-    family = HF_FAMILIES[arch.family]
-    names = current_names(arch, stored)
-    for name, alias in family.aliases.items():
-        if alias in names and name in expected:
-            names.setdefault(name, names.pop(alias))
-    return {
-        name: key
-        for name, key in names.items()
-        if name in expected or not re.search(family.unused, name)
-    }
-
-
-def _pop_tied_head(arch: Architecture, names: dict[str, str]) -> str | None:
-    """Remove a tied head's copy of the embeddings from `names`, and return its stored name."""
-    if not arch.head.tied:
-        return None
-    for head, hf_head in HF_FAMILIES[arch.family].heads.items():
-        for hf_name, native in hf_head.modules.items():
-            if head in ("lm", "mlm") and native in (f"heads.{head}", f"heads.{head}.weight"):
-                return names.pop(hf_name.removesuffix(".weight") + ".weight", None)
-    return None
-
-
 def from_hf_weights(
     arch: Architecture,
     stored: Mapping[str, Tensor],
@@ -191,21 +127,12 @@ def from_hf_weights(
     tied head that is stored with the embeddings, which reads both of them whole.
     """
     links = list(weight_links(arch, config))
-    names = _match_names(arch, stored, {link.name for link in links})
-    head = _pop_tied_head(arch, names)
+    names = match_names(arch, stored, {link.name for link in links})
+    head = pop_tied_head(arch, names)
     expected = {link.name for link in links if link.storage != "row" or link.name in names}
     missing = expected - names.keys()
     extra = {names[name] for name in names.keys() - expected}
-    if missing or extra:
-        faults = [
-            f"{fault} {list_names(keys)}"
-            for fault, keys in (("it lacks", missing), ("it has the unexpected", extra))
-            if keys
-        ]
-        raise UserError(
-            f"{place} does not match its config.json: {'; '.join(faults)}. Use the config and the "
-            "weights of one and the same model, with a head that Pretrainer has."
-        )
+    require_matching_names(missing, extra, place)
     link_index = {name: index for index, link in enumerate(links) for name in link.parts}
 
     @lru_cache(maxsize=1)
@@ -226,8 +153,5 @@ def from_hf_weights(
 
     tokens = f"{'target_embedding' if arch.embedding.speech else 'embedding'}.tokens.weight"
     if head and check_ties and not torch.equal(stored[head].float(), read(tokens).float()):
-        raise UserError(
-            f"{place}: config.json ties {head} to the embeddings, but they differ. "
-            "Set tie_word_embeddings to false there."
-        )
+        raise untied_head_error(head, place)
     return read

@@ -14,7 +14,7 @@ from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_json
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.mapping.hf_config import class_name, find_misread_key, hf_config_errors
-from pretrainer.model_io.mapping.state_dict import current_names
+from pretrainer.model_io.mapping.weight_names import current_names
 from pretrainer.model_io.parity.layerwise import layerwise_hf_model, load_blocks_on_demand
 from pretrainer.model_io.parity.multimodal import multimodal_outputs
 from pretrainer.model_io.weight_reader import FolderWeights

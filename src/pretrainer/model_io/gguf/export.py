@@ -1,0 +1,56 @@
+"""Exports a stored model as one GGUF file, with an Ollama Modelfile beside it."""
+
+import os
+from typing import Any
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import atomic, user_path, writable_folder
+from pretrainer.model_io.gguf.decoders import decoder_layout
+from pretrainer.model_io.gguf.weights import NativeWeights
+from pretrainer.model_io.gguf.writer import new_writer, write_file
+from pretrainer.model_io.load.locate import unrounded_weights
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.models.compose import apply_position_keys
+from pretrainer.models.config import ModelConfig
+
+
+def export_gguf(
+    name: str,
+    out: str | os.PathLike[str],
+    file_type: str,
+    config: ModelConfig,
+    tokenizer_name: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write the model `name` to the new file `out`. `config` may change its RoPE scaling."""
+    if "://" in os.fspath(out):
+        raise UserError("A GGUF file is written to a local disk. Name a path, and upload the file.")
+    path = user_path(out)
+    if os.path.lexists(path):
+        raise UserError(f"{path} already exists. Name a new file, or delete it.")
+    weights_name = unrounded_weights(name, "fp32") if file_type == "f32" else name
+    source = find_model(weights_name, True, trust_remote_code)
+    weights = NativeWeights(source)
+    arch = apply_position_keys(config, weights.arch)
+    layout = decoder_layout(arch, weights)
+    weights.require_all_taken()
+    tokenizer = source.require_processor(tokenizer_name).input_tokenizer  # noqa: F841
+    result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
+    # LOGIT CAP: if arch.head.logit_cap, scale the head here.
+
+    writer = new_writer(layout, source.public_name, file_type)
+    # VOCABULARY AND CHAT go here.
+    writable_folder(path.absolute().parent, "Name a file in a folder that you can write to.")
+    with atomic(path) as temporary:
+        write_file(writer, layout, file_type, temporary)
+    # MODELFILE goes here.
+    for note in layout.notes:
+        notice(note)
+    return result | {
+        "architecture": layout.architecture,
+        "type": file_type,
+        "bytes": path.stat().st_size,
+        "context_length": layout.context_length,
+        "notes": layout.notes,
+    }
