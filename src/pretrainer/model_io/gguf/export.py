@@ -1,18 +1,30 @@
 """Exports a stored model as one GGUF file, with an Ollama Modelfile beside it."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.console import notice
+from pretrainer.checkpoint import store
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, writable_folder
+from pretrainer.model_io.generation_config import read_generation_config
+from pretrainer.model_io.gguf.chat import add_chat
 from pretrainer.model_io.gguf.decoders import decoder_layout
+from pretrainer.model_io.gguf.modelfile import write_modelfile
+from pretrainer.model_io.gguf.vocabulary import add_vocabulary
 from pretrainer.model_io.gguf.weights import NativeWeights
 from pretrainer.model_io.gguf.writer import new_writer, write_file
 from pretrainer.model_io.load.locate import unrounded_weights
-from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.models.compose import apply_position_keys
 from pretrainer.models.config import ModelConfig
+
+
+def _generation_config(source: PretrainedSource) -> Mapping[str, Any]:
+    if store.is_checkpoint(source.folder):
+        return source.inheritance.generation
+    return read_generation_config(source.folder, source.hf_config or {})
 
 
 def export_gguf(
@@ -35,22 +47,26 @@ def export_gguf(
     arch = apply_position_keys(config, weights.arch)
     layout = decoder_layout(arch, weights)
     weights.require_all_taken()
-    tokenizer = source.require_processor(tokenizer_name).input_tokenizer  # noqa: F841
+    tokenizer = source.require_processor(tokenizer_name).input_tokenizer
     result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
     # LOGIT CAP: if arch.head.logit_cap, scale the head here.
 
     writer = new_writer(layout, source.public_name, file_type)
-    # VOCABULARY AND CHAT go here.
+    differences = add_vocabulary(writer, tokenizer, arch.vocab_size).differences
+    add_chat(writer, tokenizer, _generation_config(source))
+    metadata = dict(writer.kv_data[0])
     writable_folder(path.absolute().parent, "Name a file in a folder that you can write to.")
     with atomic(path) as temporary:
         write_file(writer, layout, file_type, temporary)
-    # MODELFILE goes here.
-    for note in layout.notes:
-        notice(note)
+    modelfile = write_modelfile(path, metadata, tokenizer, source.seq_len)
+    notes = [*layout.notes, *differences]
+    for note in notes:
+        warn(note)
     return result | {
+        "modelfile": modelfile and str(modelfile),
         "architecture": layout.architecture,
         "type": file_type,
         "bytes": path.stat().st_size,
         "context_length": layout.context_length,
-        "notes": layout.notes,
+        "notes": notes,
     }
