@@ -65,6 +65,16 @@ class Writer:
         pairs = [(self.rng.choice(ANIMALS), self.rng.choice(PLACES)) for _ in self.numbers]
         return table("text_a text_b", [(self.among(*x), self.among(*x)) for x in pairs])
 
+    def retrieval(self):
+        topics = [(animal, place) for animal in ANIMALS for place in PLACES]
+        rows = []
+        for topic in self.each(topics):
+            passage, negative = (
+                f"{x[0]} was there {x[1]}" for x in (topic, self.rng.choice(topics))
+            )
+            rows.append((self.among(*topic), passage, negative if self.rng.random() < 0.5 else ""))
+        return table("query positive negative", rows)
+
     def ner(self):
         tags = dict.fromkeys(ANIMALS, "B-PET") | dict.fromkeys([*PLACES, "old"], "B-LOC")
         tags["quarry"] = "I-LOC"

@@ -18,12 +18,14 @@ MAIN_METRIC = {
     "multi_label": "f1",
     "regression": "pearson",
     "ranking": "mrr",
+    "retrieval": "ndcg_at_10",
     "ner": "f1",
     "extractive_qa": "exact_match",
     "text2text": "exact_match",
 }
 # The first line of the predictions, and how many follow.
 PREDICTION_FORMAT = {
+    "retrieval": ("score", COUNT),
     "ner": ("pred_label", COUNT),
     "extractive_qa": ("{", COUNT + 1),
     "cloze": ("{", COUNT + 1),

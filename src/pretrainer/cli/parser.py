@@ -90,7 +90,7 @@ example:
 FINETUNE_EPILOG = """\
 tasks (docs/guides/tasks.md describes their file formats and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking,
-  simcse, ner, extractive_qa, multiple_choice, cloze, text2text,
+  simcse, retrieval, ner, extractive_qa, multiple_choice, cloze, text2text,
   image_classifier, speech2text
 
 main keys, in addition to those of `pretrainer train --help`:

@@ -19,7 +19,7 @@ from pretrainer.core.config import Auto, Count, Location, Section, Whole
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "examples"]
 TaskLayout = Literal[
     "classes", "class_sets", "scores", "rankings", "similar", "tags", "spans", "choices", "blanks",
-    "rewrites",
+    "rewrites", "relevant",
 ]  # fmt: skip
 # The name of the data schema that an objective reads. `data.schemas.SCHEMAS` describes each one.
 Layout = Literal[

@@ -78,6 +78,7 @@ SCHEMAS: dict[Layout, DataSchema] = {
     "scores": _TASK,  # one or two texts, and a number
     "rankings": _TASK,  # a question, a candidate answer, and whether it is relevant
     "similar": _TASK,  # a text, with an optional similar text and similarity score
+    "relevant": _TASK,  # a query, a relevant passage, and passages that are not relevant
     "tags": _TASK,  # words, with a tag each
     "spans": _TASK,  # a question, and a passage that contains the answer
     "choices": _TASK,  # a multiple-choice question

@@ -8,6 +8,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.model_io.embedding_defaults import inherited_settings, with_embedding_defaults
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
@@ -93,7 +94,8 @@ def _processor_for(source: PretrainedSource, config: ObjectiveConfig) -> Process
         return processor
     tokenizer = processor.require_text(objective_class.special_tokens, config.name)
     require_one_tokenizer(objective_class, processor, config.name, source.name)
-    tokenizer = objective_class.adapt_tokenizer(config.options(), tokenizer)
+    if not inherited_settings(objective_class, source):
+        tokenizer = objective_class.adapt_tokenizer(config.options(), tokenizer)
     if tokenizer.size > source.arch.vocab_size:
         raise UserError(
             f"objective.template: {source.name} lacks its special tokens. Name another."
@@ -113,12 +115,14 @@ class SavedObjective:
     ) -> None:
         """`overrides` holds `objective.*` keys. With `for_task`, the objective must be a task."""
         name, arch = source.name, source.arch
-        seq_len = value_or(data.seq_len, source.seq_len)
-        check_eval_length(arch, seq_len, name, "Lower --seq-len.")
         config = _objective_config(source, overrides, for_task)
         objective_class = OBJECTIVES[config.name]
+        settings = inherited_settings(objective_class, source)
+        usual_length = min(settings.max_length or 0, arch.max_positions) if settings else 0
+        seq_len = value_or(data.seq_len, usual_length or source.seq_len)
+        check_eval_length(arch, seq_len, name, "Lower --seq-len.")
         processor = _processor_for(source, config)
-        options = config.options()
+        options = with_embedding_defaults(objective_class, config.options(), source)
         from_model = [key for key in ("labels", "crf") if key in type(options).model_fields]
         options = options.replace(**{key: arch.setting(key) for key in from_model})
         self.source = source

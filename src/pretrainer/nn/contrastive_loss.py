@@ -6,6 +6,7 @@ model, one micro-batch at a time.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,32 +59,47 @@ def retrieval_sums(vectors: Tensor, scale: Tensor, fingerprints: Tensor) -> dict
     return {name: float(value) for name, value in sums.items()}
 
 
+class GlobalBatch:
+    """Joins the ranks' shares of a step's examples. Each of n ranks holds every n-th example."""
+
+    def __init__(self, local: int, total: int) -> None:
+        self.total = total
+        self.rank, self.ranks = (
+            (dist.get_rank(), dist.get_world_size()) if local < total else (0, 1)
+        )
+        self.own = slice(self.rank, total, self.ranks)
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        if self.ranks > 1:
+            dist.all_reduce(values)
+        return values
+
+    def gather(self, local: Tensor) -> Tensor:
+        """Return a value for every example, given those of this rank's examples."""
+        gathered = local.new_zeros(self.total, *local.shape[1:])
+        gathered[self.own] = local
+        return self.all_reduce(gathered)
+
+
 def _loss_gradients(
     local: Tensor, scale: Tensor, total: int, directions: int
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Return the gradients of the step's mean loss for `local` and `scale`, and this rank's sums.
 
-    Each of n ranks holds every n-th example, and computes only the logits of those.
+    Each rank computes only the logits of its own examples.
     """
-    distributed = len(local) < total
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-    gathered = local.new_zeros(total, *local.shape[1:])
-    gathered[rank::ranks] = local
-    if distributed:
-        dist.all_reduce(gathered)
+    batch = GlobalBatch(len(local), total)
+    gathered = batch.gather(local)
     leaves = gathered.requires_grad_(), scale.clamp(max=MAX_LOGIT_SCALE).requires_grad_()
-    labels = torch.arange(rank, total, ranks, device=local.device)
-    logits = _similarity_logits(gathered[rank::ranks], *leaves)[:directions]
+    labels = torch.arange(batch.rank, total, batch.ranks, device=local.device)
+    logits = _similarity_logits(gathered[batch.own], *leaves)[:directions]
     loss = _loss(logits, labels)
-    vector_grads, scale_grad = torch.autograd.grad(loss / total, leaves)
-    if distributed:
-        dist.all_reduce(vector_grads)
-        dist.all_reduce(scale_grad)
+    vector_grads, scale_grad = map(batch.all_reduce, torch.autograd.grad(loss / total, leaves))
     # At its limit, the scale may only fall.
     may_change = (scale < MAX_LOGIT_SCALE) | (scale_grad > 0)
-    scale_grad = scale_grad * may_change / ranks
+    scale_grad = scale_grad * may_change / batch.ranks
     hits = (logits[0].argmax(1) == labels).sum().float()
-    return vector_grads[rank::ranks], scale_grad, {"loss": loss.detach(), "acc": hits}
+    return vector_grads[batch.own], scale_grad, {"loss": loss.detach(), "acc": hits}
 
 
 def contrastive_step(
@@ -93,7 +109,22 @@ def contrastive_step(
     backward: Callable[[Tensor], None],
     both_ways: bool = True,
 ) -> dict[str, Tensor]:
-    """Accumulate the gradient of a step of `total` examples. An `idle` batch adds nothing."""
+    """Accumulate the gradient of a step of `total` pairs, each a negative for all the others."""
+    gradients = partial(_loss_gradients, total=total, directions=2 if both_ways else 1)
+    return grad_cache_step(encode, batches, gradients, backward)
+
+
+def grad_cache_step(
+    encode: Callable[[Any], tuple[Tensor, Tensor]],
+    batches: Sequence[Any],
+    loss_gradients: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, dict[str, Tensor]]],
+    backward: Callable[[Tensor], None],
+) -> dict[str, Tensor]:
+    """Accumulate the gradient of a loss on all of a step's vectors. An `idle` batch adds nothing.
+
+    `encode` returns a batch's vectors and the logit scale. Given all of this rank's vectors and the
+    scale, `loss_gradients` returns the gradients of both, and the sums to log.
+    """
     device = batches[0]["inputs"].device
     rng_states, outputs = [], []
     for batch in batches:
@@ -101,11 +132,8 @@ def contrastive_step(
         with torch.set_grad_enabled(batch is batches[-1]):  # the last needs no second pass
             vectors, scale = encode(batch)
         outputs.append(vectors.detach()[: 0 if "idle" in batch else None])
-    directions = 2 if both_ways else 1
     with torch.autocast(device.type, enabled=False):
-        vector_grads, scale_grad, sums = _loss_gradients(
-            torch.cat(outputs), scale.detach(), total, directions
-        )
+        vector_grads, scale_grad, sums = loss_gradients(torch.cat(outputs), scale.detach())
     batch_grads = vector_grads.split(list(map(len, outputs)))
     for index in reversed(range(len(batches))):
         if index < len(batches) - 1:

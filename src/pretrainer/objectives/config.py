@@ -20,6 +20,7 @@ TASKS = {
     "regression": "regression:Regression",
     "ranking": "classifier:Ranking",
     "simcse": "simcse:SimCse",
+    "retrieval": "retrieval:Retrieval",
     "ner": "ner:Tagging",
     "extractive_qa": "extractive_qa:ExtractiveQa",
     "multiple_choice": "multiple_choice:MultipleChoice",

@@ -38,3 +38,5 @@ class Defaults:
     pretrained_lr_factor: float = 1.0  # scales the usual learning rate of a pretrained model
     task_epochs: int = 3  # for a task that starts from a pretrained model
     task_batch_size: int = 32
+    # Whether the pooling, prompts, length and tokenizer of an embedding model are kept.
+    follows_embedding_model: bool = False

@@ -13,7 +13,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, count_tokens
 from pretrainer.data.store.indexes import record_sum
 from pretrainer.data.store.mapped_pages import limit_resident_pages
-from pretrainer.nn.config import IGNORE
+from pretrainer.nn.config import IGNORE, Pooling
 from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, without_keys
 from pretrainer.objectives.common.lengths import sequence_lengths, truncated_pair_lengths
 from pretrainer.objectives.traits import Defaults
@@ -146,6 +146,17 @@ def is_too_long(
 def record_ids(facts: dict[str, Any]) -> Prediction:
     """Return the entries of a prediction that identify its record."""
     return {"source": facts["place"]} | ({"id": facts["id"]} if "id" in facts else {})
+
+
+def unit_vectors(model: ModelBase, batch: Batch, pooling: Pooling) -> Tensor:
+    """Return the normalised embedding of each row of a batch, in fp32."""
+    from torch.nn.functional import normalize
+
+    from pretrainer.models.model import sequence_batch
+    from pretrainer.nn.heads import pool
+
+    states = model(batch, returns="states")["states"]
+    return normalize(pool(states, sequence_batch(batch), pooling).float())
 
 
 class TextTask(Task):

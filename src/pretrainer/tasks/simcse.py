@@ -17,7 +17,7 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.indexes import record_sum
 from pretrainer.nn.config import Pooling
 from pretrainer.objectives.traits import Requirements
-from pretrainer.tasks.base import MultiRowTask, is_too_long, record_ids
+from pretrainer.tasks.base import MultiRowTask, is_too_long, record_ids, unit_vectors
 from pretrainer.tasks.metrics import correlations
 from pretrainer.tasks.prediction_files import Prediction
 
@@ -79,13 +79,7 @@ class SimCse(MultiRowTask):
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
         """Return the normalised embeddings, as (batch, 2, hidden size), and the logit scale."""
-        from torch.nn.functional import normalize
-
-        from pretrainer.models.model import sequence_batch
-        from pretrainer.nn.heads import pool
-
-        states = model(batch, returns="states")["states"]
-        vectors = normalize(pool(states, sequence_batch(batch), self.options.pooling).float())
+        vectors = unit_vectors(model, batch, self.options.pooling)
         return vectors.unflatten(0, (-1, 2)), vectors.new_full((1,), 1 / self.options.temperature)
 
     def step(

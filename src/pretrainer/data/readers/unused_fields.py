@@ -11,7 +11,9 @@ from pretrainer.data.io.record_filter import unused_field_error
 
 SAMPLE_VALUES = 400  # the values per field that are sampled to decide whether it holds text
 MIN_DISTINCT_TEXTS = 3
-_NEGATIVES = re.compile(r"(hard_?)?neg(ative)?s?(_?(\d+|texts?|captions?|passages?|ctxs?|docs?))?")
+NEGATIVES = re.compile(
+    r"(hard_?)?neg(ative)?s?(_?(texts?|captions?|passages?|ctxs?|contexts?|docs?|documents?))?(_?\d+)?"
+)
 _REJECTED = re.compile(r"rejected(_\w+)?")
 _TEXTS = re.compile(
     r"instruction|context|passage|paragraph|positives?|pos|system(_prompt)?|history|premise|story"
@@ -64,7 +66,7 @@ class UnusedFields:
         for name in names:
             if name in used or (normalized := normalize_name(name)) in ignored:
                 continue
-            if _NEGATIVES.fullmatch(normalized) or _REJECTED.fullmatch(normalized):
+            if NEGATIVES.fullmatch(normalized) or _REJECTED.fullmatch(normalized):
                 self._watched[name] = "negatives"
             elif not user_named_fields and _TEXTS.fullmatch(normalized):
                 self._watched[name] = "text"

@@ -41,6 +41,10 @@ class TaskDataset(TokenizedDataset):
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def is_subset(self) -> bool:
+        return self._whole is not None
+
     @cached_property
     def documents(self) -> np.ndarray:
         return super().documents if self._whole is None else self._whole.documents
@@ -58,6 +62,17 @@ class TaskDataset(TokenizedDataset):
         """Return the token ids of each of an item's texts."""
         first, end = self.documents[self.rows[index] : self.rows[index] + 2]
         return [self.texts[number] for number in range(first, end)]
+
+    def text_tokens(self, index: int, text_index: int) -> np.ndarray:
+        """Return the token ids of an item's text number `text_index`."""
+        return self.texts[int(self.documents[self.rows[index]]) + text_index]
+
+    def num_texts(self, indexes: np.ndarray) -> np.ndarray:
+        return self.marks[self._stored_rows(indexes)]
+
+    def hashes(self, indexes: np.ndarray) -> np.ndarray:
+        """Return the hashes of each item's group and class, or the ids in its `pair`."""
+        return self._index[self._stored_rows(indexes), 1:]
 
     def target(self, index: int) -> np.ndarray:
         """Return the token ids of an item's target, which are empty if the task has no targets."""
@@ -123,3 +138,20 @@ def assign_folds(groups: np.ndarray, classes: np.ndarray, count: int) -> np.ndar
     """
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(classes[firsts], kind="stable"))[members] % count
+
+
+def link_groups(queries: np.ndarray, passages: np.ndarray, max_size: int) -> np.ndarray:
+    """Return a group for each pair of ids, such that no two groups share a query or a passage.
+
+    The passage id 0 links nothing. A group of over `max_size` pairs is divided by query.
+    """
+    query_ids, nodes = np.unique(queries, return_inverse=True)
+    _, firsts, members = np.unique(passages, return_index=True, return_inverse=True)
+    others = np.where(passages == 0, nodes, nodes[firsts][members])
+    # Union-find on all pairs at once: hook the larger root to the smaller, and flatten the trees.
+    roots = np.arange(len(query_ids))
+    while ((left := roots[nodes]) != (right := roots[others])).any():
+        np.minimum.at(roots, np.maximum(left, right), np.minimum(left, right))
+        while (roots != roots[roots]).any():
+            roots = roots[roots]
+    return np.where(np.bincount(left)[left] > max_size, queries, query_ids[left])

@@ -13,6 +13,7 @@ class Item(NamedTuple):
     """One record of a task: the texts to tokenize, and JSON metadata in `facts`.
 
     `facts["labels"]` holds the classes. Items with the same `facts["group"]` stay in one fold.
+    So do those that share the id of a query or of a passage in `facts["pair"]`.
     """
 
     place: str

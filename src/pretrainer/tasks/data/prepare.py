@@ -26,7 +26,7 @@ from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.indexes import cached_array, cached_value, select_records
 from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.tasks.data.alignment import token_span, tokenize_words
-from pretrainer.tasks.data.dataset import FACTS, INDEX, TaskDataset, assign_folds
+from pretrainer.tasks.data.dataset import FACTS, INDEX, TaskDataset, assign_folds, link_groups
 from pretrainer.tasks.data.item import Item
 from pretrainer.tasks.data.parsers import task_reader
 from pretrainer.tasks.data.qa import answers_file
@@ -37,6 +37,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 VERSION = 1
 BATCH_ITEMS = 512
 HELD_OUT_FOLDS, MAX_HELD_OUT = 10, 5000  # without `data.valid`, one fold is held out
+MIN_LINKED_PAIRS = 8  # this many pairs that share texts stay together even in a small dataset
 TokenLists = list[list[int]]
 
 
@@ -47,6 +48,8 @@ def _hash_to_int(value: Any) -> int:
 def _group_and_class(item: Item) -> tuple[int, int]:
     """Return the hashes by which an item is assigned to a fold."""
     facts = item.facts
+    if "pair" in facts:
+        return tuple(facts["pair"])
     group = _hash_to_int(facts.get("group") or facts.get("passage") or list(item.texts))
     has_no_class = "words" in facts or "group" in facts
     return group, 0 if has_no_class else _hash_to_int(facts.get("labels", ())[:1])
@@ -59,19 +62,25 @@ class _Split(NamedTuple):
     folds: int | None
     fold: int
     trained_elsewhere: list[int]
+    has_pairs: bool  # an item's two hashes are the ids of its query and its passage
 
 
-def _split_of(corpus_files: CorpusFiles) -> _Split:
+def _split_of(corpus_files: CorpusFiles, layout: Layout) -> _Split:
     corpus = corpus_files.corpus
     trained_elsewhere = sorted(corpus_files.trained_elsewhere)
-    return _Split(corpus_files.digest, corpus.folds, corpus.fold or 0, trained_elsewhere)
+    has_pairs = layout == "relevant"
+    return _Split(corpus_files.digest, corpus.folds, corpus.fold or 0, trained_elsewhere, has_pairs)
 
 
 def _held_out_mask(name: str, split: _Split, groups_and_classes: np.ndarray) -> np.ndarray:
     """Return a mask of the items in the fold `data.fold`, or else of about a tenth of them."""
     groups, classes = groups_and_classes.T
     count = split.folds or max(HELD_OUT_FOLDS, len(groups) // MAX_HELD_OUT)
-    folds = assign_folds(groups, classes, count)
+    if split.has_pairs:
+        linked = link_groups(groups, classes, max(MIN_LINKED_PAIRS, len(groups) // count))
+        folds = assign_folds(linked, np.zeros_like(linked), count)
+    else:
+        folds = assign_folds(groups, classes, count)
     if split.folds and folds.max() + 1 < split.folds:
         raise UserError(
             f"data.folds: {name} has only {folds.max() + 1} records that differ. Lower it."
@@ -119,7 +128,9 @@ def training_items(reader: TaskReader, corpus_files: CorpusFiles, layout: Layout
     )
     if not hashes:
         return items
-    held_out = _held_out_mask(corpus_files.corpus.path, _split_of(corpus_files), np.array(hashes))
+    held_out = _held_out_mask(
+        corpus_files.corpus.path, _split_of(corpus_files, layout), np.array(hashes)
+    )
     return compress(items, ~held_out)
 
 
@@ -262,7 +273,7 @@ def prepare_task(
     assert isinstance(dataset, TaskDataset)
     if not corpus_files.holds_out:
         return prepared
-    split = _split_of(corpus_files)
+    split = _split_of(corpus_files, layout)
     main, rest = _part(dataset, split, held_out=False), _part(dataset, split, held_out=True)
     return PreparedCorpus(corpus_files, main, rest, prepared.counts, prepared.files_reused)
 

@@ -55,6 +55,8 @@ def guess_text_and_label(sample: list[list[str]]) -> list[str] | None:
 class TaskReader(ObjectReader):
     """Yields an `Item` for each record, in file order. Labels are read only if `answered`."""
 
+    example_columns = ("text", "label")  # for the message that asks for `data.columns`
+
     def __init__(
         self, corpus_files: CorpusFiles, layout: Layout, parser: TaskParser, answered: bool
     ) -> None:
@@ -127,6 +129,11 @@ class TaskReader(ObjectReader):
         self._unused[names].check(record, place)
         return {role: record[name] for role, name in self._roles[names].items()}
 
+    def _usual_columns(self, names: Sequence[str]) -> dict[str, str]:
+        """Return the usual column names of each role, for a record with the fields `names`."""
+        newer = self.parser.columns_since_v2 if self.reading.version > 1 else {}
+        return self.parser.usual_columns | newer
+
     def _choose_columns(self, names: tuple[str, ...], place: str) -> None:
         """Decide which field has each role, for records with these field names."""
         remarks = SkipCounter() if self._roles else self.skips  # report only the first choice
@@ -137,9 +144,7 @@ class TaskReader(ObjectReader):
             reading = reading.replace(label_field="auto")
         if len(names) == 1 and not self.answered:  # a single column is the text, whatever its name
             reading = reading.replace(text_field="auto")
-        usual = self.parser.usual_columns | (
-            self.parser.columns_since_v2 if reading.version > 1 else {}
-        )
+        usual = self._usual_columns(names)
         positions = find_columns(names, usual, self.required_roles, reading, place, remarks)
         self._roles[names] = roles = {role: names[number] for role, number in positions.items()}
         pair_key = (
@@ -201,7 +206,8 @@ class TaskReader(ObjectReader):
         if num_columns == len(self.required_roles) == 1:
             return ["text"]
         if not (names := self.parser.guess_columns and self.parser.guess_columns(sample)):
-            example = ", ".join(["text", "label", *(f"other{n}" for n in range(2, num_columns))])
+            others = (f"other{n}" for n in range(2, num_columns))
+            example = ", ".join([*self.example_columns, *others])
             raise UserError(
                 f"{place}: there is no header, and the columns do not speak for themselves. Add "
                 f"one, or name them in their order, as in 'data.columns=[{example}]'."

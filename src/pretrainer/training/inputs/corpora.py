@@ -21,6 +21,7 @@ from pretrainer.data.saved.overlap import separate_validation, share_digests
 from pretrainer.data.saved.sources import locate_corpora
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.model_io.embedding_defaults import with_embedding_defaults
 from pretrainer.model_io.load.locate import register_remote_code
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.objectives.base import Objective
@@ -81,9 +82,9 @@ class PreparedData:
         """Fill in every option of the objective, so that no later default alters the run."""
         section = config.objective
         base_labels = self.base.arch.head.labels if self.base else ()
-        options = objective_class(config).resolve_options(
-            section.options(), self.datasets, base_labels
-        )
+        objective = objective_class(config)
+        options = with_embedding_defaults(objective, section.options(), self.base)
+        options = objective.resolve_options(options, self.datasets, base_labels)
         return config.replace(objective=section.with_options(options))
 
     def batch_sampler(self, config: Config) -> BatchSampler:

@@ -9,6 +9,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.train_tokenizer import BOTH_COLUMNS, learn_tokenizer
 from pretrainer.data.saved.sources import saved_at, source_of_tokenizer
+from pretrainer.model_io.embedding_defaults import inherited_settings
 from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.families import FAMILIES, NEED_PAD
@@ -96,7 +97,8 @@ def _tokenizers_for_section(
     ):
         roles.append("pad")  # these families count their positions from the padding token
     Processor(tokenizer).require_text(roles, config.objective.name, key)
-    tokenizer = objective.adapt_tokenizer(config.objective.options(), tokenizer)
+    if not inherited_settings(objective, base):
+        tokenizer = objective.adapt_tokenizer(config.objective.options(), tokenizer)
     if (base or section.path) and section.vocab_size not in ("auto", loaded_size, tokenizer.size):
         raise UserError(
             f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "

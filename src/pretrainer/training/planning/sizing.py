@@ -11,6 +11,7 @@ from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
 from pretrainer.data.config import Corpus
 from pretrainer.data.schemas import schema_of
+from pretrainer.model_io.embedding_defaults import inherited_settings
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, apply_position_keys, compose
 from pretrainer.models.document_isolation import can_isolate
@@ -70,6 +71,8 @@ class _Sizer:
             seq_len = max(seq_len, min(max_positions, self.stats.auto_seq_len(2)))
         if schema_of(objective.layout).is_task:
             seq_len = min(max_positions, self.stats.auto_seq_len(2))
+        if (settings := inherited_settings(objective, base)) and settings.max_length:
+            seq_len = min(max_positions, settings.max_length)
         base_objective = base.training.get("objective", {}).get("name")
         if objective.requirements.needs_image_tokenizer and base_objective != config.objective.name:
             seq_len = self.stats.auto_seq_len(2)  # the VQ tokens need the remaining positions
