@@ -11,6 +11,7 @@ from pretrainer.core.files import atomic, user_path, writable_folder
 from pretrainer.model_io.generation_config import read_generation_config
 from pretrainer.model_io.gguf.chat import add_chat
 from pretrainer.model_io.gguf.decoders import decoder_layout
+from pretrainer.model_io.gguf.embedding_models import embedding_layout, embedding_settings
 from pretrainer.model_io.gguf.modelfile import write_modelfile
 from pretrainer.model_io.gguf.vocabulary import add_vocabulary
 from pretrainer.model_io.gguf.weights import NativeWeights
@@ -45,15 +46,23 @@ def export_gguf(
     source = find_model(weights_name, True, trust_remote_code)
     weights = NativeWeights(source)
     arch = apply_position_keys(config, weights.arch)
-    layout = decoder_layout(arch, weights)
+    if embedding := embedding_settings(source, arch):
+        arch = arch.with_settings(logit_cap=None)  # it computes no logits
+        layout = embedding_layout(arch, weights, embedding)
+    else:
+        layout = decoder_layout(arch, weights)
     weights.require_all_taken()
     tokenizer = source.require_processor(tokenizer_name).input_tokenizer
     result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
     # LOGIT CAP: if arch.head.logit_cap, scale the head here.
 
     writer = new_writer(layout, source.public_name, file_type)
-    differences = add_vocabulary(writer, tokenizer, arch.vocab_size).differences
-    add_chat(writer, tokenizer, _generation_config(source))
+    embeds = embedding is not None
+    differences = add_vocabulary(writer, tokenizer, arch.vocab_size, embeds=embeds).differences
+    if embedding:
+        result |= {"pooling": embedding.pooling, "prompts": dict(embedding.prompts)}
+    else:
+        add_chat(writer, tokenizer, _generation_config(source))
     metadata = dict(writer.kv_data[0])
     writable_folder(path.absolute().parent, "Name a file in a folder that you can write to.")
     with atomic(path) as temporary:
