@@ -5,6 +5,7 @@ Importing `transformers` and PyTorch takes 400 MB, and a large vocabulary's enco
 
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -13,7 +14,7 @@ from pathlib import Path
 from pretrainer.core.console import muted
 from pretrainer.core.files import user_path
 from pretrainer.core.processes import hide_main_script
-from pretrainer.tokenization.load import is_generic, load_tokenizers
+from pretrainer.tokenization.load import is_generic, load_processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "*.jinja", "*/*.jinja")
@@ -40,8 +41,9 @@ def _converted_files(name: str, trust_remote_code: bool) -> dict[str, bytes]:
     """Load a tokenizer in a new process, where `transformers` can do without PyTorch."""
     if not trust_remote_code:
         sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # it would warn of the missing torch
     with muted(True):
-        return load_tokenizers(name, trust_remote_code).input_tokenizer.files
+        return load_processor(name, trust_remote_code).input_tokenizer.files
 
 
 def load_light_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
@@ -51,7 +53,7 @@ def load_light_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenize
         if _is_complete(folder):
             return read_lazily(folder)
     if "transformers" in sys.modules:
-        return load_tokenizers(name, trust_remote_code).input_tokenizer
+        return load_processor(name, trust_remote_code).input_tokenizer
     with hide_main_script(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         files = pool.submit(_converted_files, name, trust_remote_code).result()
     return Tokenizer(files, lazy=True)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -15,7 +16,7 @@ from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.errors import convert_panics
 from pretrainer.tokenization.processor import IMAGE_WEIGHTS, TARGET_FOLDER, Processor
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer, read_tokenizer_folder
 from pretrainer.tokenization.vocab_files import guess_special_tokens, load_vocab_file
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
@@ -94,7 +95,8 @@ def _from_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         (resaved / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-        return Tokenizer.read(resaved)
+        del loaded  # a large vocabulary takes hundreds of megabytes
+        return read_tokenizer_folder(resaved, partial(Tokenizer, lazy=True))
 
 
 def _from_folder(folder: Path, trust_remote_code: bool) -> Processor:
@@ -127,7 +129,8 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Processor:
         ) from None
 
 
-def _load(name: str, trust_remote_code: bool) -> Processor:
+def load_processor(name: str, trust_remote_code: bool) -> Processor:
+    """Like `load_tokenizers`, without the check for dropped characters."""
     path = user_path(name)
     if path.is_file():
         if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
@@ -145,7 +148,7 @@ def load_tokenizers(name: str, trust_remote_code: bool = False) -> Processor:
 
     Warn if the tokenizer silently drops characters. Image and audio settings are not read.
     """
-    processor = _load(name, trust_remote_code)
+    processor = load_processor(name, trust_remote_code)
     if processor.input_tokenizer.drops_text:
         warn(
             f"the tokenizer {name} has no unknown token, so it leaves out any character "

@@ -79,6 +79,7 @@ def add_vocabulary(
     """
     spec = json.loads(tokenizer.files["tokenizer.json"])
     vocabulary = token_table(tokenizer, spec, rows)
+    vocabulary.serves_chats = bool(tokenizer.chat_template) and not embeds
     _convert_model(spec, vocabulary)
     assign_roles(tokenizer, vocabulary, embeds)
     check_added_tokens(tokenizer, spec, vocabulary)

@@ -44,6 +44,9 @@ def describe(steps: list[Spec]) -> str:
 
 def merges_of(model: Spec) -> list[str]:
     """Return a BPE model's merges in the order of their ranks, with a space between the halves."""
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    merges = model["merges"]
+    for rank, merge in enumerate(merges):  # in place, since the pairs take much memory
+        if not isinstance(merge, str):
+            merges[rank] = " ".join(merge)
     # Of a repeated merge, `tokenizers` takes the last rank, and llama.cpp the first.
     return list(dict.fromkeys(reversed(merges)))[::-1]

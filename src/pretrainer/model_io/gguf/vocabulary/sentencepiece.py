@@ -102,15 +102,26 @@ def _read_options(spec: Spec, vocabulary: Vocabulary) -> _Options:
             f"it has {describe(splitters)}, and is neither byte-level nor SentencePiece"
         )
     vocabulary.add_space_prefix = options.adds_prefix
-    if options.prefix_scheme in ("always", "first") and not options.merges_spaces:
-        vocabulary.differs_on("text that starts with a space, to which it adds another")
-    # A special token that is matched after normalization takes no prefix space after it.
-    normalized = any(x["special"] and x["normalized"] for x in spec["added_tokens"])
-    if options.prefix_scheme == "first" or (
-        options.adds_prefix and not options.prefix_scheme and normalized
-    ):
-        vocabulary.differs_on("plain text with special tokens in it, after which it adds a space")
+    if options.adds_prefix:
+        _compare_prefix_spaces(spec, options, vocabulary)
     return options
+
+
+def _compare_prefix_spaces(spec: Spec, options: _Options, vocabulary: Vocabulary) -> None:
+    """Record where the prefix space differs. llama.cpp adds it always, also after added tokens."""
+    # `Prepend` runs before normalized tokens are split off, and so adds nothing after them.
+    normalized = any(x["special"] and x["normalized"] for x in spec["added_tokens"])
+    only_first = options.prefix_scheme == "first" or (normalized and not options.prefix_scheme)
+    if only_first and vocabulary.serves_chats:
+        # `add_chat` turns the prefix space off, which makes chats exact.
+        vocabulary.differs_on(
+            "the first word of a prompt that is not a chat", "Start such a prompt with a space."
+        )
+        return
+    if only_first:
+        vocabulary.differs_on("the word after a special or added token, to which it adds a space")
+    if options.prefix_scheme and not options.merges_spaces:
+        vocabulary.differs_on("text that starts with a space, to which it adds another")
 
 
 def _run_bpe(token: str, ranks: dict[str, int]) -> tuple[int, int]:

@@ -22,6 +22,7 @@ class Vocabulary:
 
     tokens: list[str]
     types: list[TokenType]
+    serves_chats: bool = False  # whether the file gets a chat template
     model: str = ""  # llama.cpp's name for the algorithm: gpt2, llama, t5 or bert
     pre: str = "default"  # its name for the pattern that splits text into words
     scores: list[float] = field(default_factory=list)
