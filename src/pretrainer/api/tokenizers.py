@@ -26,7 +26,7 @@ def train_tokenizer(
         out: A new or empty folder.
         kind: "bpe", "wordpiece", "unigram", "bert", "char" or "space".
         vocab_size: The number of tokens. "auto" chooses it from the size of the data.
-        objective: The training objective, which decides the special tokens.
+        objective: The training objective, which decides the special tokens and how text is split.
         **reading: Options for reading the data, from the config's `data` section, such as
             `encoding` or `text_field`.
 
@@ -44,12 +44,17 @@ def train_tokenizer(
     )
     from pretrainer.data.discovery.locate import locate
     from pretrainer.data.preprocess.train_tokenizer import learn_tokenizer
+    from pretrainer.tokenization.pipelines import runtime_pipeline
 
     files = [locate(corpus, "data", objective_class.layout) for corpus in corpora]
     folder = user_path(out)
     require_unused(folder)
     tokenizer = learn_tokenizer(
-        files, config, objective_class.tokenizer_roles(), layout=objective_class.layout
+        files,
+        config,
+        objective_class.tokenizer_roles(),
+        layout=objective_class.layout,
+        pipeline=runtime_pipeline(objective_class.family, corpora[0].version),
     )
     with new_folder(folder) as temporary:
         tokenizer.save(temporary)

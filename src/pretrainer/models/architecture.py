@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationError, model_serializer, model_validator
+from pydantic import Field, PositiveFloat, ValidationError, model_serializer, model_validator
 
 from pretrainer.core.config import Count, Section, Whole, describe_problems
 from pretrainer.core.errors import UserError
@@ -69,6 +69,9 @@ class Architecture(Section):
     layer_scale: bool = False  # a learned scale multiplies each residual branch
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     init: Init = "normal"
+    # These two act only under the `zero_output` initialisation.
+    embedding_std: PositiveFloat = 1.0  # of embeddings that are not also the output head
+    norm_lr_scale: PositiveFloat = 1.0  # the norm weights' multiple of the learning rate
     dropout: float = Field(default=0.0, ge=0, lt=1)
     # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()

@@ -10,8 +10,8 @@ from typing import Any
 from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture, WeightDtype
-from pretrainer.models.config import ModelConfig
-from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
+from pretrainer.models.config import ModelConfig, choose_family
+from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, FROM_SCRATCH, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
 from pretrainer.models.requirements import (
     ModelRequirements,
@@ -101,8 +101,9 @@ def _compose_stream(
     """Describe one stream. The objective overrides the family, and the user overrides both."""
     encoder = given.get("encoder", required.encoder)
     has_transformer = encoder == "transformer" or required.decoder
-    family = given.get("family", required.family if has_transformer else "plain")
-    values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": required.dropout}
+    family = choose_family(given, required.family if has_transformer else "plain")
+    values = FAMILIES[family] | FROM_SCRATCH[family]
+    values |= {"family": family, "encoder": encoder, "dropout": required.dropout}
     values |= _head_settings(required)
     values |= {"vocab_size": required.vocab_size, "max_positions": required.positions}
     if required.dual:
@@ -128,6 +129,7 @@ def _compose_stream(
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
     values |= {key: value for key, value in given.items() if key not in _SPEECH_KEYS}
+    values["logit_cap"] = values.get("logit_cap") or None  # the config turns it off with 0
     arch = Architecture.parse(values | {"tie_embeddings": False})
     if "tie_embeddings" not in given and arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
@@ -199,7 +201,7 @@ def compose(
     if uses_hf:
         from pretrainer.models.hf_wrapper.config import compose_hf_model
 
-        given = {"family": required.family} | given
+        given["family"] = choose_family(config.given(), required.family)
         sizes = _default_sizes(given | {"gated": True}, layers, width)
         return compose_hf_model(given, sizes, config.config or {}, required)
     if config.config:
@@ -359,6 +361,7 @@ def adjust_pretrained(
     stored = loaded.model_dump() | finetuning
     if loaded.dual or required.dual:
         stored["encoder"] = "dual"
+    stored["logit_cap"] = loaded.head.logit_cap or 0
     speech = loaded.embedding.speech
     stored |= {key: getattr(speech, field, None) for key, field in _SPEECH_KEYS.items()}
     for key in given.keys() - set(ADJUSTABLE):

@@ -1,8 +1,9 @@
 """The `model` section of the config."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.models.architecture import Architecture
@@ -24,6 +25,25 @@ from pretrainer.nn.config import (
 Size = Literal["tiny", "mini", "small", "124m", "350m", "1b", "3b", "7b"]
 _SIZES = ("layers", "width", "heads", "kv_heads", "ffn_width")
 _ATTENTION_SIZES = _SIZES[2:]
+_NANOCHAT_TRAITS = {
+    "activation": "relu2",
+    "embedding_norm": True,
+    "gated": False,
+    "norm": "plain_rms",
+}
+
+
+def choose_family(given: Mapping[str, Any], default: str) -> str:
+    """Return a new model's family, from the `given` keys of `model` and the objective's `default`.
+
+    `nanochat` takes the place of `qwen3` if a key asks for one of its traits, so that the model
+    still has a `transformers` class.
+    """
+    if "family" in given:
+        return given["family"]
+    capped = given.get("logit_cap") or "final_logit_softcapping" in given.get("config", {})
+    has_trait = any(given.get(key) == value for key, value in _NANOCHAT_TRAITS.items())
+    return "nanochat" if default == "qwen3" and (capped or has_trait) else default
 
 
 class Stream(Section):
@@ -167,6 +187,9 @@ class ModelConfig(Stream):
     """Tie the output head to the input embeddings (`tie_word_embeddings`)."""
     head_bias: bool | None = None
     """Add a bias to the output head."""
+    logit_cap: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
+    """The bound that tanh keeps the logits within (`final_logit_softcapping`), or 0 for none. The
+    default is 15 for `nanochat` and `dalle`, and none for other families."""
     feature_size: Count | None = None
     """The size of the vectors that `clip` compares (`projection_dim`). The default is `width`."""
     speech_channels: Count | None = None

@@ -41,7 +41,7 @@ def _embedding_std(arch: Architecture) -> float:
     if arch.embedding.scaled:
         return arch.embedding_size**-0.5
     also_head = arch.head.tied and not arch.head.scaled
-    return USUAL_STD if also_head else 1.0
+    return USUAL_STD if also_head else arch.embedding_std
 
 
 def _sample_embeddings(model: ModelBase, read: SliceReader) -> Tensor:
@@ -134,4 +134,6 @@ def lr_scale(arch: Architecture, name: str, spec: ParamSpec, like: Tensor) -> fl
         return _std(arch, spec, like) / USUAL_STD
     if spec.group == "head" and arch.init == "zero_output":
         return ZERO_HEAD_LR_SCALE
+    if name.endswith("norm.weight") and arch.init == "zero_output":
+        return arch.norm_lr_scale
     return spec.scale

@@ -42,7 +42,7 @@ class ModelRequirements:
     groups: tuple[int, ...] = ()
     crf: bool = False
     # These are the defaults for keys that the `model` section leaves open:
-    family: str = "nanochat"
+    family: str = "qwen3"
     encoder: Encoder = "transformer"
     mask: Visibility | None = None
     dropout: float = 0.0
@@ -71,6 +71,7 @@ def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None
             "model.encoder=transformer",
         ),
         "pooling": (bool(POOLING_HEADS & set(arch.head.kinds)), "an objective that classifies"),
+        "logit_cap": (arch.head_input_size is not None, "an objective that predicts tokens"),
         "feature_size": ("clr" in arch.head.kinds, "objective=clip"),
         **dict.fromkeys(
             ("speech_channels", "speech_kernels"), (arch.embedding.speech, "objective=s2t")

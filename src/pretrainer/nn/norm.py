@@ -69,9 +69,8 @@ class QKNorm(RmsNorm):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if use_c_kernel(self.kernels, inputs):
-            outputs = c_norm(inputs, None, None, False, self.eps)
-        else:
-            outputs = rms_norm(inputs, self.eps)
+            return c_norm(inputs, _in_fp32(self.weight), None, False, self.eps)
+        outputs = rms_norm(inputs, self.eps)
         if self.weight is None:
             return outputs
         return (outputs * self.weight).type_as(inputs)

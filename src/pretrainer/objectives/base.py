@@ -60,7 +60,7 @@ class Objective(ABC):
     heads: ClassVar[tuple[Head, ...]] = ("lm",)
     decoder: ClassVar[bool] = False
     special_tokens: ClassVar[tuple[str, ...]] = ("eos",)  # roles, such as "mask" or "sentinel"
-    family: ClassVar[str] = "nanochat"
+    family: ClassVar[str] = "qwen3"
     mask: ClassVar[Visibility | None] = None
     dropout: ClassVar[float] = 0.0
     epochs: ClassVar[int] = 4  # up to this many, repeated text is nearly as good as new text

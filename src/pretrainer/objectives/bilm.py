@@ -11,6 +11,7 @@ from pretrainer.objectives.traits import Defaults, Requirements
 
 class BidirectionalModeling(Objective):
     heads = ("bilm",)
+    family = "plain"
     requirements = Requirements(adds_special_tokens=False)
     defaults = Defaults(encoder="bilstm")
 

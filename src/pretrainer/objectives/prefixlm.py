@@ -26,6 +26,7 @@ def _row_fits(dataset: TokenizedDataset, rows: np.ndarray, room: int, closing: i
 class PrefixModeling(TabularObjective):
     Options = SmoothingOptions
     layout = "pairs"
+    family = "nanochat"
     mask = "causal_with_prefix"
     requirements = Requirements(keeps_records_whole=True)
 

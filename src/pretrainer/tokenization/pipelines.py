@@ -1,13 +1,18 @@
-"""The normalizer, pre-tokenizer and decoder that `transformers` imposes for some model types."""
+"""The normalizer, pre-tokenizer and decoder that a new tokenizer needs for some model types."""
 
 import json
 from functools import cache
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
-Pipeline = str  # JSON with the `_STEPS` keys of a tokenizer.json
+Pipeline = str  # JSON with some or all of the `_STEPS` keys of a tokenizer.json
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def imposed_class(model_type: str) -> Any:
@@ -32,6 +37,24 @@ def required_pipeline(model_type: str) -> Pipeline | None:
     spec = json.loads(tokenizer_class().backend_tokenizer.to_str())
     steps = json.dumps({name: spec[name] for name in _STEPS})
     return steps if spec["model"]["type"] == "BPE" and "ByteLevel" in steps else None
+
+
+def runtime_pipeline(model_type: str, data_version: int) -> Pipeline | None:
+    """Return the pre-tokenizer with which local runtimes split a model type's text, or None.
+
+    Ollama splits the text of every Qwen3 by Qwen's pattern, whatever the file says. Unlike Qwen's
+    own tokenizer, it does not normalize. Data version 1 keeps GPT-2's pattern for all model types.
+    """
+    if model_type not in ("qwen3", "qwen3_moe") or data_version == 1:
+        return None
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return json.dumps({"pre_tokenizer": json.loads(backend.to_str())["pre_tokenizer"]})
 
 
 def with_pipeline(backend: tokenizers.Tokenizer, pipeline: Pipeline) -> tokenizers.Tokenizer:

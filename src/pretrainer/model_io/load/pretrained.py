@@ -33,6 +33,7 @@ from pretrainer.model_io.training_metadata import (
 )
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture, WeightDtype
+from pretrainer.models.families import FROM_SCRATCH
 from pretrainer.objectives.config import find_objective
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizers
 from pretrainer.tokenization.lowercase import with_lowercase
@@ -254,6 +255,8 @@ def find_model(
     arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))
     if training.get("objective", {}).get("pooling"):  # tied embeddings only look like a head
         arch = arch.with_settings(targets=())
+    if metadata.get("init") == "zero_output" and not arch.hf_model:
+        arch = arch.with_settings(**FROM_SCRATCH[arch.family])  # its weights keep their rates
     checked = bool(arch.hf_model) or metadata.get("config_sha256") == file_digest(config_path)
     return PretrainedSource(
         name,

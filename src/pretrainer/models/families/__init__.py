@@ -8,7 +8,14 @@ from pretrainer.models.families import causal, encoders, seq2seq, speech, vision
 from pretrainer.models.families.mapping import LAYER_NORM_AND_BIASES, Family
 from pretrainer.models.families.vision import IMAGE_STREAM
 
-__all__ = ["FAMILIES", "FAMILY_MODALITIES", "HF_FAMILIES", "IMAGE_STREAM", "NEED_PAD"]
+__all__ = [
+    "FAMILIES",
+    "FAMILY_MODALITIES",
+    "FROM_SCRATCH",
+    "HF_FAMILIES",
+    "IMAGE_STREAM",
+    "NEED_PAD",
+]
 
 _ENTRIES = {
     **causal.ENTRIES,
@@ -23,6 +30,7 @@ _ENTRIES = {
 }
 
 FAMILIES = {name: family.preset for name, family in _ENTRIES.items()}
+FROM_SCRATCH = {name: family.from_scratch for name, family in _ENTRIES.items()}
 HF_FAMILIES = {name: family.hf for name, family in _ENTRIES.items() if family.hf}
 FAMILY_MODALITIES = {name: family.modality for name, family in _ENTRIES.items() if family.modality}
 NEED_PAD = {name for name, family in _ENTRIES.items() if family.needs_pad_token}

@@ -12,12 +12,13 @@ from pretrainer.data.saved.sources import saved_at, source_of_tokenizer
 from pretrainer.model_io.embedding_defaults import inherited_settings
 from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.load.pretrained import PretrainedSource
+from pretrainer.models.config import choose_family
 from pretrainer.models.families import FAMILIES, NEED_PAD
 from pretrainer.objectives.common.data_checks import accepts_target_tokenizer, require_one_tokenizer
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.load import load_configured_tokenizers, with_special_tokens
-from pretrainer.tokenization.pipelines import required_pipeline
+from pretrainer.tokenization.pipelines import Pipeline, required_pipeline, runtime_pipeline
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
 from pretrainer.training.planning.scaling_rules import max_vocab_size
@@ -60,6 +61,15 @@ def _base_model_tokenizers(section: TokenizerConfig, base: PretrainedSource) -> 
     return Processor(tokenizer, chosen.target_tokenizer)
 
 
+def _new_pipeline(config: Config) -> Pipeline | None:
+    """Return the pipeline that a new tokenizer needs to keep its ids in other programs."""
+    family = choose_family(config.model.given(), OBJECTIVES[config.objective.name].family)
+    if pipeline := runtime_pipeline(family, config.data.version):
+        return pipeline
+    # Of the native families, only Qwen2 has a tokenizer that `transformers` insists on.
+    return None if family in FAMILIES and family != "qwen2" else required_pipeline(family)
+
+
 def _tokenizers_for_section(
     config: Config,
     key: str,
@@ -75,8 +85,6 @@ def _tokenizers_for_section(
         processor = saved.processor_for(section, objective.special_tokens, config.objective.name)
     if processor is None:
         max_size = min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31))
-        family = config.model.family  # of the native families, only Qwen2 dictates a tokenizer
-        pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
         tokenizer = learn_tokenizer(
             corpora,
             section,
@@ -84,7 +92,7 @@ def _tokenizers_for_section(
             max_size,
             objective.layout,
             sides,
-            pipeline,
+            _new_pipeline(config),
             key,
         )
         processor = Processor(tokenizer)
