@@ -66,7 +66,7 @@ class Comparison:
         self.record(key, result["valid"]["bits_per_byte"])
 
     def time_steps(self, size: str, models: list[str]) -> None:
-        """Record each model's tokens per second. Neither the text nor the tokenizer affects them."""
+        """Record each model's tokens per second, on which the text has no effect."""
         runs = {model: self.scratch / f"{size}-{model}" for model in models}
         steps = TIMED_STEPS[size]
         budget = [f"train.steps={steps + 1}", f"train.stop_at={steps}"]  # so it does not validate

@@ -36,7 +36,7 @@ def _preload_models_in_fork_server():
     """Make the fork server import the models that the export's logit check needs, once for all."""
     from pretrainer.training.launch import PRELOAD
 
-    families = ("llama", "gpt2", "bert", "t5")
+    families = ("qwen3", "llama", "gpt2", "bert", "t5")
     PRELOAD += [f"transformers.models.{name}.modeling_{name}" for name in families]
 
 

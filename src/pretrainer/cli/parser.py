@@ -29,7 +29,7 @@ main keys (docs/reference/config.md lists them all):
                         train.epochs
   model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b or 7b
                         (default: chosen to fit the training budget)
-  model.family=NAME     the architecture: llama, gpt2, bert, t5, bart, ...
+  model.family=NAME     the architecture: qwen3, llama, gpt2, bert, t5, bart, ...
                         (default: chosen to fit the objective)
   model.path=MODEL      continue training this model
   tokenizer.path=NAME   use this tokenizer instead of training one
