@@ -27,8 +27,8 @@ MODELS = {
     "default": [],
 }
 # The layers, the width, and about the tokens and the batch size of the runs in quality.py.
-SIZES = {"2x64": (2, 64, 400_000, 4), "4x256": (4, 256, 250_000, 8)}
-SHORTER = 0.8  # the share of the tokens in the run that shows how the loss falls with them
+SIZES = {"2x64": (2, 64, 400_000, 4), "4x256": (4, 256, 180_000, 8)}
+SHORTER = 0.7  # the share of the tokens in the run that shows how the loss falls with them
 TIMED_STEPS = {"2x64": 150, "4x256": 20}
 VOCABULARY, LENGTH = 8192, 256
 
