@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
-from pretrainer.core.cache_usage import releases_cache
+from pretrainer.api.objects import Data, Model, takes_objects
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, require_new_file, require_unused, user_path
 
@@ -21,10 +21,10 @@ def _refuse_unused(options: Any, keys: Sequence[str], where: str) -> None:
             raise UserError(f"task.{key}: this has no effect {where}. Remove it.")
 
 
-@releases_cache()
+@takes_objects(data="data", use="validation")
 def evaluate(
-    model: Name,
-    data: Name | Sequence[Name] | None = None,
+    model: Model,
+    data: Data | None = None,
     *,
     seq_len: int | None = None,
     objective: str | Mapping[str, Any] | None = None,

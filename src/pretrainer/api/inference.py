@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.api.multimodal import Files, draw_or_caption, load_for_inference, locate_media
+from pretrainer.api.objects import Model, takes_objects
 from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.core.files import require_new_file
 
@@ -54,8 +55,9 @@ def _texts_or_images(texts: str | Sequence[str], images: Files | None) -> list[s
     return [] if images else check_texts(texts)
 
 
+@takes_objects()
 def generate(
-    model: Name,
+    model: Model,
     prompts: str | Sequence[str] = (),
     *,
     images: Files | None = None,
@@ -100,8 +102,9 @@ def generate(
     return {"text": texts[0], "texts": texts, "continues": not is_answer}
 
 
+@takes_objects()
 def fill_mask(
-    model: Name,
+    model: Model,
     texts: str | Sequence[str],
     *,
     top_k: int = 5,
@@ -237,8 +240,9 @@ def open_chat(
     return lambda messages: partner.reply(_check_messages(messages), options)
 
 
+@takes_objects()
 def chat(
-    model: Name,
+    model: Model,
     messages: str | Sequence[Mapping[str, str]],
     *,
     template: str = "auto",

@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
-from pretrainer.api.multimodal import Files, predict_media
-from pretrainer.core.cache_usage import releases_cache
+from pretrainer.api.multimodal import predict_media
+from pretrainer.api.objects import Model, takes_objects
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import require_new_file
 
 
-@releases_cache()
+@takes_objects(data="data")
 def predict(
-    model: Name,
-    data: Files,
+    model: Model,
+    data: Any,
     *,
     out: Name | None = None,
     logits: bool = False,

@@ -1,17 +1,16 @@
 """Training a tokenizer, and extending a model's vocabulary."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
-from pretrainer.core.cache_usage import releases_cache
+from pretrainer.api.objects import Data, Model, takes_objects
 from pretrainer.core.files import new_folder, require_unused, user_path
 
 
-@releases_cache()
+@takes_objects(model=None, data="data", use="train")
 def train_tokenizer(
-    data: Name | Sequence[Name],
+    data: Data,
     out: Name,
     *,
     kind: str = "bpe",
@@ -22,7 +21,7 @@ def train_tokenizer(
     """Train a tokenizer that `transformers` loads.
 
     Args:
-        data: The text to train on: one or more files, folders, globs or URLs.
+        data: The text to train on, in any form that `data.train` takes.
         out: A new or empty folder.
         kind: "bpe", "wordpiece", "unigram", "bert", "char" or "space".
         vocab_size: The number of tokens. "auto" chooses it from the size of the data.
@@ -61,10 +60,10 @@ def train_tokenizer(
     return {"path": str(folder), "vocab_size": tokenizer.size}
 
 
-@releases_cache()
+@takes_objects(data="data", use="train")
 def extend_tokenizer(
-    model: Name,
-    data: Name | Sequence[Name],
+    model: Model,
+    data: Data,
     out: Name,
     *,
     add: int | str,
@@ -75,7 +74,7 @@ def extend_tokenizer(
 
     Args:
         model: A run folder, a checkpoint, a model folder or a Hub name.
-        data: The text to learn the new tokens from: one or more files, folders, globs or URLs.
+        data: The text to learn the new tokens from, in any form that `data.train` takes.
         out: A new or empty folder for the extended model.
         add: The maximum number of tokens to add.
         **reading: Options for reading the data, as for `train_tokenizer`.

@@ -29,7 +29,9 @@ def train(
     """Prepare the data, train, validate and export. Calling it again resumes.
 
     `config` is a Config, a mapping, a YAML file or a recipe's name; `overrides` are `key=value`.
-    `callbacks` are instances of `Callback`. Under a launcher, every rank makes this call.
+    In a Config or a mapping, `data.train` may be a dataset, a DataFrame or a list, and `model.path`
+    a model object. `callbacks` are instances of `Callback`. Under a launcher, every rank
+    makes this call.
     """
     from pretrainer.parallel.launchers import report_error_once
 
@@ -55,6 +57,7 @@ def finetune(
     from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
     from pretrainer.parallel.launchers import report_error_once
     from pretrainer.training import sweep
+    from pretrainer.training.objects import store_grid
 
     with report_error_once():
         task, defaults, grid = sweep.expand_task_alias(task, grid)
@@ -64,10 +67,11 @@ def finetune(
             raise UserError("--grid: give each key a list, as in 'optim.lr=[3e-5, 1e-4]'.")
         settings = _load_run_config(config, [*defaults, *overrides, f"objective={task}"])
     if grid:
-        return sweep.grid_search(settings, grid, callbacks)
+        return sweep.grid_search(settings, store_grid(grid, config), callbacks)
     return sweep.train_all_folds(settings, callbacks)
 
 
+@releases_cache()
 def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict[str, Any]:
     """Estimate a run's size, memory and time, without reading its data or allocating its model.
 
@@ -83,6 +87,7 @@ def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict
     return estimate_run(settings, machines)
 
 
+@releases_cache()
 def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Check that this machine or cluster can train, and give the fix for each failure.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name, check_reading_keys
+from pretrainer.api.objects import Data, takes_objects
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import require_new_file, require_unused, user_path, write_text
 
@@ -12,8 +13,9 @@ if TYPE_CHECKING:
     from pretrainer.model_io.load.pretrained import PretrainedSource
 
 
+@takes_objects(model=None, data="data", use="train")
 def build_vocabulary(
-    data: Name | Sequence[Name],
+    data: Data,
     out: Name,
     *,
     kind: str = "space",
@@ -25,7 +27,7 @@ def build_vocabulary(
     The file starts with BERT's reserved tokens.
 
     Args:
-        data: The text: one or more files, folders, globs or URLs.
+        data: The text, in any form that `data.train` takes.
         out: A new text file.
         kind: "space" for whitespace-separated words, or "char" for characters.
         min_count: Omit tokens that occur fewer times than this.

@@ -32,6 +32,11 @@ class FailedWithResult(PretrainerError):
         self.exit_status, self.outcome = exit_status, outcome
 
 
+def _corpora(args: Namespace) -> Any:
+    """Return the values of `--data` as entries, since Python may take bare strings for texts."""
+    return args.data and [{"path": path} for path in args.data]
+
+
 def _config_args(args: Namespace) -> list[Any]:
     """Return the recipe or config file (None if there is none), followed by the overrides."""
     if args.words and ("=" not in args.words[0] or args.words[0].endswith("/config.yaml")):
@@ -163,7 +168,9 @@ def _eval(args: Namespace) -> Outcome:
     task = _pop_task(args)
     reading, objective = _split_overrides(args)
     options = _model_options(args, "seq_len", "reference", "out") | reading
-    result = pretrainer.evaluate(args.model, args.data, objective=objective, task=task, **options)
+    result = pretrainer.evaluate(
+        args.model, _corpora(args), objective=objective, task=task, **options
+    )
     return result, format_scores(result)
 
 
@@ -232,7 +239,7 @@ def _predict(args: Namespace) -> Outcome:
     keys = ("out", "logits", "prob", "seq_len", "labels", "template", "top_k", "beams")
     reading, objective = _split_overrides(args)
     options = _model_options(args, *keys) | reading
-    result = pretrainer.predict(args.model, args.data, objective=objective, **options)
+    result = pretrainer.predict(args.model, _corpora(args), objective=objective, **options)
     if args.out:
         return result, format_values({"path": result["path"], "count": len(result["predictions"])})
     return result, _for_terminal(result["text"].removesuffix("\n"))
@@ -282,11 +289,11 @@ def _tokenizer(args: Namespace) -> Outcome:
     reading, objective = _split_overrides(args)
     if args.action == "extend":
         options = {"add": args.add, "trust_remote_code": args.trust_remote_code, **reading}
-        result = pretrainer.extend_tokenizer(args.model, args.data, args.out, **options)
+        result = pretrainer.extend_tokenizer(args.model, _corpora(args), args.out, **options)
         return result, format_values(result)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
     result = pretrainer.train_tokenizer(
-        args.data, args.out, objective=objective.get("name", "lm"), **options
+        _corpora(args), args.out, objective=objective.get("name", "lm"), **options
     )
     return result, format_values(result)
 
@@ -315,7 +322,7 @@ def _vocab(args: Namespace) -> Outcome:
         return _nearest(args)
     if args.action == "build":
         options = {"kind": args.kind, "min_count": args.min_count, **_split_overrides(args)[0]}
-        result = pretrainer.build_vocabulary(args.data, args.out, **options)
+        result = pretrainer.build_vocabulary(_corpora(args), args.out, **options)
     elif args.action == "compare":
         result = pretrainer.compare_vocabularies(*args.names)
     elif args.action == "adapt":

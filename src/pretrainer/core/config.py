@@ -14,6 +14,7 @@ from pretrainer.core.errors import UserError, suggest
 
 T = TypeVar("T")
 Auto = Literal["auto"]
+PARSED = "parsed"  # the validation context of `Section.parse`, which a constructor call lacks
 
 
 def _parse_count(value: object) -> object:
@@ -62,7 +63,7 @@ class Section(BaseModel):
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
         """Build the section, or raise a `UserError` that names each wrong key after `prefix`."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=PARSED)
         except ValidationError as error:
             raise UserError(_describe_error(cls, error, prefix)) from None
 

@@ -26,7 +26,7 @@ STALE_SECONDS = 24 * 3600
 CACHE_FOLDERS = (
     *("datasets", "derived", "digests", "downloads", "kernels", "machines", "media", "models"),
     *("overlaps", "rehearsals", "runs", "splits", "tasks", "tokenizers", "tokens", "uploads"),
-    *("cache-usage", "corpora", "indexes", "segments"),
+    *("cache-usage", "corpora", "indexes", "objects", "segments"),
 )
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GROUP_SHARED_MODE = stat.S_ISGID | stat.S_IWGRP

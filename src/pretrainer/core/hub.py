@@ -52,7 +52,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (match["repo"], match["revision"]) if match else (name, None)
 
 
-def _is_cached(repo: str) -> bool:
+def is_cached_repo(repo: str) -> bool:
     from huggingface_hub import constants
 
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
@@ -84,7 +84,7 @@ def is_hub_name(name: str) -> bool:
     if revision:
         return True
     return not name.endswith(_FILE_EXTENSIONS) and (
-        not _looks_like_a_path(name) or _is_cached(name)
+        not _looks_like_a_path(name) or is_cached_repo(name)
     )
 
 
@@ -119,7 +119,7 @@ def public_name(name: str) -> str:
 def public_model_name(name: str) -> str:
     """Return `public_name`, except that a model known to be from the Hub keeps its owner."""
     repo, revision = split_revision(name)
-    return repo if is_hub_name(name) and (revision or _is_cached(repo)) else public_name(name)
+    return repo if is_hub_name(name) and (revision or is_cached_repo(repo)) else public_name(name)
 
 
 def cached_repo_name(folder: Path) -> str | None:

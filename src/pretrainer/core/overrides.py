@@ -1,6 +1,7 @@
 """Reads settings from a YAML file and from `key=value` arguments."""
 
 import re
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.objects import is_dataset_dict
 from pretrainer.core.text_files import MAX_LEVELS, read_text
 
 # `objective: lm` is short for `objective: {name: lm}`.
@@ -150,13 +152,26 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
                 )
             settings[parent] = {} if inner is None else {"name": inner}
         settings = settings[parent]
-    if isinstance(value, dict) and value:
+    if isinstance(value, dict) and value and not is_dataset_dict(value):
         for inner_key, inner_value in value.items():
             assign(root, f"{key}.{inner_key}", inner_value)
     elif last in NAMED_SECTIONS and value is not None and isinstance(settings.get(last), dict):
         settings[last]["name"] = value
     else:
         settings[last] = value
+
+
+def from_mapping(source: object) -> dict[str, Any]:
+    """Return a config that was passed from Python as nested dictionaries, expanding dotted keys."""
+    if not isinstance(source, Mapping) or is_dataset_dict(source):
+        raise UserError(
+            f"A {type(source).__name__} is not a config. Pass data or a model under its key, as in "
+            "{'data.train': dataset, 'model.path': model}."
+        )
+    settings: dict[str, Any] = {}
+    for key, value in source.items():
+        assign(settings, key, value)
+    return settings
 
 
 def parse_override(argument: str) -> tuple[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 LOCK = ".lock"
 LEASE = ".lease"  # a folder that replaces the lock on an object store
+OBJECTS = "objects"  # copies of the data and the models that were passed from Python
 # The two names that `prepare --save` writes in its folder.
 CORPUS_MANIFEST, CORPUS_SHARDS = "pretrainer-corpus.json", "pretrainer-shards"
 
@@ -19,6 +20,7 @@ _ADDED = (
     r"wandb/(?:(?:offline-)?run-\d+_\d+-[^/]+|latest-run|debug[\w.-]*\.log)",
     r"profile/steps-\d+-\d+-rank-\d+\.json\.gz",
     r"flight-recorder/rank-\d+\.json",
+    rf"{OBJECTS}/[0-9a-f]{{32}}",
 )
 _RUN_FILE = re.compile(rf"(?:{_OWNED}|{'|'.join(_ADDED)}|\{LOCK}|\{LEASE})(?:/.*)?", re.DOTALL)
 _LEFTOVER = re.compile(

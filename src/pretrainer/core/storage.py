@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import atomic_folder, cache_folder, file_digest, user_path, value_digest
+from pretrainer.core.objects import is_reference, object_folder
 from pretrainer.core.retries import is_transient, outage_error, with_retries
 
 T = TypeVar("T")
@@ -31,9 +32,11 @@ def is_remote(path: Path | str) -> bool:
 
 
 def locate(name: str) -> Path:
-    """Return a `Path` for a local name, or an fsspec-backed `UPath` for a URL."""
+    """Return a `Path` for a local name or a stored object, or an fsspec `UPath` for a URL."""
     if not is_remote(name):
         return user_path(name)
+    if is_reference(name):
+        return object_folder(name)
     if name.startswith("file://"):
         return Path(name.removeprefix("file://"))
     from upath import UPath

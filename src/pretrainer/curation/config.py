@@ -9,12 +9,13 @@ from pydantic import BeforeValidator, model_validator
 from pretrainer.core.config import Location, Section
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
-from pretrainer.core.overrides import assign, parse_override, read_yaml
+from pretrainer.core.overrides import assign, from_mapping, parse_override, read_yaml
 from pretrainer.curation.dedup.config import DedupKeys
 from pretrainer.curation.filters.config import RuleKeys
 from pretrainer.curation.filters.content_config import ContentKeys, as_list
 from pretrainer.curation.sources.config import ExtractionKeys
 from pretrainer.data.config import Corpus, DataConfig, Reading
+from pretrainer.data.objects.corpora import store_corpora, store_data_section
 from pretrainer.engine.config import EngineConfig
 
 JobSource = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -63,6 +64,16 @@ class CurationJob(Section):
         return data.corpora("train")
 
 
+def _store_objects(settings: dict[str, Any]) -> dict[str, Any]:
+    """Replace each dataset, DataFrame or list of texts with a reference to its stored copy."""
+    if isinstance(data := settings.get("data"), dict):
+        settings["data"] = store_data_section(data)
+    if isinstance(keys := settings.get("curate"), dict):
+        for key in keys.keys() & {"decontaminate", "good_examples"}:
+            keys[key] = store_corpora(keys[key], f"curate.{key}", None)
+    return settings
+
+
 def load_job(source: JobSource, overrides: Sequence[str]) -> CurationJob:
     """Build the config from a YAML file or a mapping, and `key=value` overrides."""
     settings: dict[str, Any] = {}
@@ -71,9 +82,8 @@ def load_job(source: JobSource, overrides: Sequence[str]) -> CurationJob:
         if path.suffix not in (".yaml", ".yml"):
             raise UserError(f"{source} is not a YAML file. To curate it, write data.train={source}")
         settings = read_yaml(path)
-    else:
-        for key, value in (source or {}).items():
-            assign(settings, key, value)
+    elif source is not None:
+        settings = _store_objects(from_mapping(source))
     changes = [parse_override(override) for override in overrides]
     for listed in ("data.train", "data.valid", "curate.decontaminate", "curate.filters"):
         if len({str(value) for key, value in changes if key == listed}) > 1:

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.core.objects import is_reference
 
 # Each format has an entry in `data.io.formats.FORMATS`.
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "examples"]
@@ -169,12 +170,19 @@ Corpora = Annotated[
 ]
 
 
+def _for_stored_object(corpus: Corpus) -> Corpus:
+    """Drop the options that describe the files beside an object in a mixture."""
+    file_format = "examples" if corpus.format == "examples" else "auto"
+    return corpus.replace(encoding="utf-8", format=file_format)
+
+
 class DataConfig(Reading, Folds):
     """The training and validation corpora, and how they are cut into examples."""
 
     train: Corpora | None = None
     """The training data: a file, folder, glob, URL, `hf://` name or saved corpus, or a list of
-    them. An entry may be a mapping with the keys marked `[]` and any from `format` to `version`."""
+    them. An entry may be a mapping with the keys marked `[]` and any from `format` to `version`.
+    In Python, it may also be [a dataset, a DataFrame or a list](notebooks.md#data)."""
     valid: Corpora | None = None
     """The validation data, written like `data.train`. The default is a slice of `data.train`."""
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
@@ -199,7 +207,8 @@ class DataConfig(Reading, Folds):
         if part == "valid" and self.train:  # these two limit only the training data
             shared |= {"skip_records": 0, "max_records": None}
         entries = [corpus for corpus in getattr(self, part) or () if corpus.weight != 0]
-        return [Corpus.parse(shared | self._explicit_keys(corpus)) for corpus in entries]
+        corpora = [Corpus.parse(shared | self._explicit_keys(corpus)) for corpus in entries]
+        return [_for_stored_object(x) if is_reference(x.path) else x for x in corpora]
 
     @staticmethod
     def _explicit_keys(corpus: Corpus) -> dict[str, Any]:

@@ -153,7 +153,8 @@ class Stream(Section):
 
 class ModelConfig(Stream):
     path: Location | None = None
-    """The run, checkpoint, model folder or Hub name to [start from](continuing.md)."""
+    """The run, checkpoint, model folder or Hub name to [start from](continuing.md). In Python, it
+    may be [a model object](notebooks.md#models-and-tokenizers)."""
     family: Annotated[str, AfterValidator(check_family)] = "auto"
     """The model family: a built-in preset of the `model` keys, or any model type of
     `transformers`. With `auto`, the objective chooses."""

@@ -26,7 +26,8 @@ SpecialTokens = Annotated[dict[SpecialRole, str], BeforeValidator(_strip_token_s
 class TokenizerConfig(Section):
     path: Location | None = None
     """The tokenizer to load: a folder, run, Hub name, `tokenizer.json`, SentencePiece `.model` or
-    vocabulary file. By default the model's own tokenizer is used, or else one is trained."""
+    vocabulary file. By default the model's own tokenizer is used, or else one is trained. In
+    Python, it may be a tokenizer object."""
     kind: TokenizerKind | Auto = "auto"
     """The kind of tokenizer to train (`auto` is `bpe`), or to build from a vocabulary file. `image`
     is an alias of `virtual`, and `text_image` of `bert`."""

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from pretrainer.checkpoint.config import CheckpointConfig
-from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.core.config import PARSED, Auto, Count, Location, Section, Whole
 from pretrainer.core.storage import is_remote
 from pretrainer.data.config import DataConfig
 from pretrainer.engine.config import EngineConfig
@@ -221,6 +221,16 @@ class Config(Section):
         sections = [name for name, field in cls.model_fields.items() if field.default_factory]
         empty: dict[str, Any] = {name: {} for name in sections if values.get(name) is None}
         return {**values, **empty}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _store_objects(cls, values: Any, info: ValidationInfo) -> Any:
+        """Store the datasets, models and tokenizers that the constructor is called with."""
+        if info.context == PARSED or not isinstance(values, Mapping):
+            return values
+        from pretrainer.training.objects import store_objects
+
+        return store_objects(values, must_exist=False)
 
     def plain(self) -> dict[str, Any]:
         """Return JSON-like values that parse back into an equal config."""

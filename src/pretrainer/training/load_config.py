@@ -9,8 +9,10 @@ from pretrainer.checkpoint.store import read_run_json
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import DamagedFile, user_path
-from pretrainer.core.overrides import assign, parse_override, read_yaml
+from pretrainer.core.overrides import assign, from_mapping, parse_override, read_yaml
+from pretrainer.core.storage import is_remote
 from pretrainer.training.config import BUDGETS, Config, ConfigSource
+from pretrainer.training.objects import restore_objects, store_objects
 
 RECIPES = Path(__file__).parent / "recipes"
 DATA_EXTENSIONS = (".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".zst")
@@ -44,6 +46,7 @@ def _read_source(source: str) -> dict[str, Any]:
     belongs_to_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
     if belongs_to_run and not _out_was_edited(settings, path.parent):
         settings["out"] = str(path.parent)  # the run may have been moved or copied
+    restore_objects(settings, path.parent)
     return settings
 
 
@@ -57,8 +60,7 @@ def load_config(
     elif source is not None:
         if isinstance(source, Config):  # its defaults must not override a Trainer run's arguments
             source = source.model_dump(mode="json", exclude_unset=True)
-        for key, value in source.items():
-            assign(settings, key, value)
+        settings = store_objects(from_mapping(source), must_exist=data)
     changes = [parse_override(override) for override in overrides]
     for data_key in ("data.train", "data.valid"):
         if len({str(value) for key, value in changes if key == data_key}) > 1:
@@ -68,6 +70,8 @@ def load_config(
     for key, value in changes:
         assign(settings, key, value)
     config = Config.parse(settings)
+    if config.out and not is_remote(config.out):
+        restore_objects(settings, user_path(config.out))
     if config.train.take_over:
         # Only `train.take_over` needs this module, which is slow to import.
         from pretrainer.training.hf_trainer.training_arguments import merge_trainer_arguments

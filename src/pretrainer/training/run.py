@@ -9,6 +9,7 @@ from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.run_data import load_run_data
+from pretrainer.training.objects import keep_objects
 from pretrainer.training.planning import parallel_checks
 from pretrainer.training.run_dir.directory import RunDir
 
@@ -44,6 +45,8 @@ def train_rank(
                 build.prepare_run_dir(run, components, run_dir, manifest)
                 if comm.is_main:
                     keep_for_run(out)
+                    if not run_dir.remote:
+                        keep_objects(manifest.config, run_dir.path)
             with ExitStack() as cleanup:
                 trainer = build.build_trainer(
                     run, components, run_dir, manifest, callbacks, cleanup

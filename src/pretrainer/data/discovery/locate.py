@@ -15,6 +15,7 @@ from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
+from pretrainer.core.objects import is_reference
 from pretrainer.core.retries import with_retries
 from pretrainer.core.run_files import CORPUS_MANIFEST
 from pretrainer.core.secrets import is_redacted
@@ -30,6 +31,7 @@ from pretrainer.data.discovery.listing import (
     list_remote,
     local_matches,
 )
+from pretrainer.data.discovery.objects import locate_object
 from pretrainer.data.io.formats import (
     ARCHIVE,
     CONLL_EXTENSIONS,
@@ -365,6 +367,8 @@ def locate(
     """
     if corpus.path == "builtin://python-docs":
         return _python_docs(corpus)
+    if is_reference(corpus.path):
+        return locate_object(corpus, key)
     find = _locate_remote if "://" in corpus.path else _locate_local
     corpus_files = find(_Request(corpus, key, layout, selector, listing))
     if corpus_files.files:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pretrainer.core.errors import NotData, UserError, excerpt
+from pretrainer.core.objects import line_unit
 from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import choose_field, find_field
@@ -38,13 +39,13 @@ class TextExtractor:
     def __init__(
         self, name: str, reading: Reading, skips: SkipCounter, record_filter: RecordFilter
     ) -> None:
-        self._name, self._requested = name, reading.text_field
+        self._unit, self._requested = f"{name}, {line_unit(name)}", reading.text_field
         self._skips, self._filter = skips, record_filter
         self.field: str | None = None
 
     def _choose_field(self, record: dict[str, Any], line: int) -> None:
-        string_fields = [key for key, item in record.items() if isinstance(item, str)]
-        place = f"{self._name}, line {line}"
+        string_fields = [key for key, item in record.items() if isinstance(item, str | None)]
+        place = f"{self._unit} {line}"
         self.field = choose_field(list(record), string_fields, self._requested, place)
         if self._requested == "auto" and self.field != "text":
             self._skips.remark(f"text comes from the field {self.field!r}")
@@ -63,7 +64,7 @@ class TextExtractor:
                 if isinstance(value, _BrokenLine):
                     yield SkippedRecord(line, value.line, {}, "broken JSON", value.problem)
                     continue
-                if reason := reason_to_skip(value, f"{self._name}, line {line}"):
+                if reason := reason_to_skip(value, f"{self._unit} {line}"):
                     yield self._filtered_out(line, value, reason)
                     continue
             fields = {}
@@ -81,7 +82,8 @@ class TextExtractor:
                 yield Record(line, "", fields)
             else:
                 raw = _as_json(value)
-                problem = f"expected text, not {excerpt(raw, 40)}. Correct it"
+                where = f" in {self.field!r}" if self.field else ""
+                problem = f"expected text{where}, not {excerpt(raw, 40)}. Correct it"
                 yield SkippedRecord(line, raw, fields, "not text", problem)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pretrainer.core.errors import BadRecord, UserError, suggest
 from pretrainer.core.files import user_path
+from pretrainer.core.objects import is_reference
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.discovery.locate import MEDIA_METADATA
@@ -247,7 +248,8 @@ class MediaReader(ObjectReader):
 
     def _path_beside(self, table: File, name: str) -> Path:
         """Resolve `name` from the table's folder, using the downloaded copy of a remote file."""
-        path = os.path.normpath(os.path.join(os.path.dirname(table.name), name))
+        folder = "" if is_reference(table.name) else os.path.dirname(table.name)
+        path = os.path.normpath(os.path.join(folder, name))
         return self._local_paths.get(path) or Path(path)
 
     def _resolve_path(self, name: str, table: File, place: str) -> Path:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.objects import line_unit
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import limits
@@ -37,7 +38,7 @@ class DocumentReader(FileReader):
         """Yield a file's records as its format's parser finds them."""
         for source, file_format, decoded in self.open_files([file]):
             self._format = file_format
-            self._unit = f"{file.name}, {'line' if decoded else 'row'}"
+            self._unit = f"{file.name}, {line_unit(file.name) if decoded else 'row'}"
             yield from (
                 FORMATS[file_format]
                 .parser()

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from pretrainer.core.errors import BadRecord, UserError
+from pretrainer.core.objects import line_unit
 from pretrainer.data.config import Format
 from pretrainer.data.io.columns import (
     Columns,
@@ -30,6 +31,7 @@ from pretrainer.data.io.limits import SAMPLE_CHARS, batched
 from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import TextSource, find_damage
 from pretrainer.data.readers.base import Candidate, FileReader, content_digest
+from pretrainer.data.readers.unnamed_fields import with_field_names
 from pretrainer.data.readers.unused_fields import UnusedFields
 
 SAMPLE_ROWS = 400
@@ -135,8 +137,10 @@ class TableReader(FileReader):
         numbered = read_records(
             text or source, file_format, self.reading, self.skips, field, list_fields
         )
-        unit = f"{source.file.name}, {'row' if text is None else 'line'}"
-        return ((f"{unit} {number}", value) for number, value in numbered)
+        name = source.file.name
+        unit = f"{name}, {'row' if text is None else line_unit(name)}"
+        records = ((f"{unit} {number}", value) for number, value in numbered)
+        return with_field_names(records, self.reading, self.layout)
 
     def _to_records(self, rows: RowCells) -> Iterator[TableRecord]:
         """Validate the cells of each row, and yield them as records."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.objects import SCHEME
 from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
@@ -15,7 +16,9 @@ from pretrainer.data.schemas import schema_of
 
 
 def _names_files(path: str) -> bool:
-    return not (path.startswith("builtin://") or is_hub_dataset(path) or is_redacted(path))
+    return not (
+        path.startswith(("builtin://", SCHEME)) or is_hub_dataset(path) or is_redacted(path)
+    )
 
 
 def saved_at(path: str) -> SavedFolder | None:

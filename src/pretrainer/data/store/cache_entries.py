@@ -25,6 +25,7 @@ MAX_INSPECTED_BYTES = 2**26
 # What a killed writer leaves. The group is the name that it was writing.
 _LEFTOVER = re.compile(rf"(?:\.partial-)+({KEY}(?:\.\w+)?)(?:-[0-9a-f]{{8}})+")
 _SCRATCH = re.compile(r"\.partial-\w{8}")  # a `TemporaryDirectory`
+_HAVE_SCRATCH = ("objects", "segments", "uploads")
 # The manifests and files of the prepared corpora of release 0.1, which have no checksum file.
 _CORPUS_FORMATS = {
     "tokens": ("tokens", "media-records"),
@@ -184,7 +185,7 @@ def _entries_of(folder: Path, usage: Path) -> Iterator[Entry]:
     }
     for path in paths:
         leftover = _LEFTOVER.fullmatch(path.name)
-        scratch = folder.name in ("segments", "uploads") and _SCRATCH.fullmatch(path.name)
+        scratch = folder.name in _HAVE_SCRATCH and _SCRATCH.fullmatch(path.name)
         entry = Entry(path, leftover[1] if leftover else path.name, bool(leftover or scratch), {})
         entry.record = read_entry_record(cache_usage.entry_record(usage, entry.name))
         if not (entry.record or entry.is_leftover or path.name in checksum_files or _is_ours(path)):

@@ -9,6 +9,8 @@ from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_json, read_versioned
 from pretrainer.core.hub import public_model_name
+from pretrainer.core.objects import entry_key, is_reference
+from pretrainer.core.run_files import OBJECTS
 from pretrainer.core.text_files import require_no_bom
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
 from pretrainer.model_io.generation_config import GenerationDefaults, read_generation_config
@@ -177,6 +179,13 @@ class PretrainedSource:
         raise UserError(f"{self.name} reads no text, so it has no vocabulary. Name another model.")
 
 
+def _copy_in_run(reference: str, folder: Path) -> str | None:
+    """Return the run's copy of a model object. `folder` is the run or one of its checkpoints."""
+    run = folder.absolute().parents[1] if store.is_checkpoint(folder) else folder.absolute()
+    copy = run / OBJECTS / entry_key(reference)
+    return str(copy) if copy.is_dir() else None
+
+
 def find_base_model(source: PretrainedSource) -> str | None:
     """Return the base model of the run that holds `source`, or None if that is unknown or gone.
 
@@ -188,6 +197,8 @@ def find_base_model(source: PretrainedSource) -> str | None:
     ]
     if not runs or not (base := base_model_of(runs[0])):
         return None
+    if is_reference(base):
+        return _copy_in_run(base, runs[0]) or base
     step = store.read_run_json(runs[0]).get("base_step")
     base_run = Path(base).parent if Path(base).name == "model" else Path(base)
     if not step or store.is_checkpoint(base_run) or not (base_run / store.RUN).is_file():

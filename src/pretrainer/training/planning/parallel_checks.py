@@ -15,6 +15,7 @@ from pretrainer.core.console import muted, pluralize
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.hub import is_hub_name
+from pretrainer.core.objects import is_reference
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.objectives.base import Objective
@@ -279,7 +280,8 @@ def _foresee_architecture(config: Config, new: bool) -> Architecture | None:
             size = given_model_size(model)
             required = objective.static_model_requirements(name, 2, 2, labels)
             return compose(model, required, *size) if size else None
-        if user_path(model.path).is_dir() or (new and is_hub_name(model.path)):
+        is_local = user_path(model.path).is_dir() or is_reference(model.path)
+        if is_local or (new and is_hub_name(model.path)):
             # A model's own code runs only on the ranks.
             untrusted = config.replace(model=model.replace(trust_remote_code=False))
             base = find_base_without_weights(untrusted)

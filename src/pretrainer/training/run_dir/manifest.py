@@ -8,6 +8,7 @@ from pydantic import field_validator
 from pretrainer.core.config import Section, flatten
 from pretrainer.core.errors import UserError
 from pretrainer.core.hub import split_revision
+from pretrainer.core.objects import is_reference, is_same_object
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.config import Reading
 from pretrainer.models.architecture import Architecture
@@ -28,6 +29,11 @@ MAY_CHANGE = (
 _SPEED_KEYS = (
     *("train.compile", "train.micro_batch_size", "train.activation_checkpointing"),
     *("parallel.keep_gathered", "parallel.defer_reduce"),
+)
+_CHANGED = "is an object that has changed"
+_CHANGED_MODEL = (
+    "is a model with other weights or another config (seed any random weights, or resume with "
+    "`train OUT`)"
 )
 _FIX = "Undo the change, or name a new `out` to start another run."
 
@@ -90,7 +96,11 @@ class RunManifest(Section):
         for key in sorted(now.keys() | requested.keys()):
             if key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS):
                 continue
-            if now.get(key) not in (requested.get(key), resolved.get(key)):
+            if is_same_object(now.get(key), resolved.get(key)):
+                continue
+            if is_reference(now.get(key)) and is_reference(resolved.get(key)):
+                changes.append(f"{key} {_CHANGED_MODEL if key == 'model.path' else _CHANGED}")
+            elif now.get(key) not in (requested.get(key), resolved.get(key)):
                 old, new = _format(resolved.get(key)), _format(now.get(key))
                 changes.append(f"{key} was {old} and is {new}")
         if not config.train.extend and not self.same_budget(config):
