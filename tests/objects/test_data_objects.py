@@ -175,6 +175,7 @@ def test_class_labels_keep_their_names(tokens):
             [(x.split(), ["B-N"] + ["O"] * x.count(" ")) for x in stories(30)],
             ("tokens", "tags"),
         ),
+        ("retrieval", HALVES, ("query", "positive")),
         ("sft", HALVES, ("prompt", "completion")),
     ],
 )

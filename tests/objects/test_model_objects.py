@@ -166,10 +166,13 @@ def test_what_a_folder_cannot_hold_is_refused(llama, change, message):
         stored(change(llama) or llama)
 
 
-def test_generate_and_evaluate_take_objects(llama, corpus):
+def test_generate_evaluate_and_export_take_objects(llama, corpus):
     texts = corpus.read_text().splitlines()[:9]
     Path("few.txt").write_text("\n".join(texts))
     tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    pretrainer.export(llama, "exported", tokenizer=tokenizer)
+    ours, theirs = (load_file(f"{x}/model.safetensors") for x in ("exported", "base"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     expected = pretrainer.generate("base", "The", max_new_tokens=4)
     assert pretrainer.generate((llama, tokenizer), "The", max_new_tokens=4) == expected
     assert (
@@ -185,7 +188,7 @@ def test_a_sentence_transformer_keeps_its_modules(tokenizer):
     model.tokenizer.pad_token = model.tokenizer.eos_token
     model[1].pooling_mode = "max"
     model[0].auto_model.embeddings.LayerNorm.weight.data *= 2
-    ours = pretrainer.embed(stored(model), ["A heron counts."])["embeddings"]
+    ours = pretrainer.embed(model, ["A heron counts."])["embeddings"]
     theirs = model.encode(["A heron counts."], convert_to_tensor=True)
     torch.testing.assert_close(torch.tensor(ours), theirs, rtol=1e-4, atol=1e-4)
 

@@ -5,19 +5,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrainer.api import Name
+from pretrainer.api.objects import Model, takes_objects
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import require_unused, user_path
 
 
+@takes_objects(model="run")
 def export(
-    run: Name,
+    run: Model,
     out: Name,
     *,
     dtype: str = "auto",
     quantize: str | None = None,
     adapter: bool = False,
     rope_scaling: Mapping[str, Any] | None = None,
-    tokenizer: Name | None = None,
+    tokenizer: Any = None,
     shard_size: int | str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:

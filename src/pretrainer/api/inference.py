@@ -132,8 +132,9 @@ def fill_mask(
     return fill_masks(module, tokenizer, texts, options.top_k)
 
 
+@takes_objects()
 def embed(
-    model: Name,
+    model: Model,
     texts: str | Sequence[str] = (),
     *,
     images: Files | None = None,

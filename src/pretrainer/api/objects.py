@@ -23,11 +23,12 @@ def _is_object(value: object) -> bool:
     return value is not None and not isinstance(value, str | os.PathLike)
 
 
-def _store_model(value: Any, key: str) -> str:
+def _store_model(value: Any, tokenizer: Any, key: str) -> str:
     from pretrainer.model_io.objects.model import store_model
 
-    model, tokenizer = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
-    return store_model(model, tokenizer, key)
+    if isinstance(value, tuple) and len(value) == 2:
+        return store_model(value[0], value[1], key)
+    return store_model(value, tokenizer if _is_object(tokenizer) else None, key)
 
 
 def takes_objects(
@@ -48,8 +49,13 @@ def takes_objects(
                     from pretrainer.data.objects.corpora import store_corpora
 
                     arguments[data] = store_corpora(arguments[data], data, use)
+                tokenizer = arguments.get("tokenizer")
                 if model and _is_object(arguments.get(model)):
-                    arguments[model] = _store_model(arguments[model], model)
+                    arguments[model] = _store_model(arguments[model], tokenizer, model)
+                if _is_object(tokenizer):
+                    from pretrainer.model_io.objects.tokenizer import store_tokenizer
+
+                    arguments["tokenizer"] = store_tokenizer(tokenizer, "tokenizer")
                 return function(*call.args, **call.kwargs)
 
         return wrapper

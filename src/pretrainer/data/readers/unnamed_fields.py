@@ -15,6 +15,7 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
     "rewrites": [("source", "target")],
     "similar": [("text_a", "text_b"), ("text_a", "text_b", "label")],
     "rankings": [("text_a", "text_b", "label")],
+    "relevant": [("query", "positive"), ("query", "positive", "negative")],
     "tags": [("tokens", "tags")],
     "conversations": [("prompt", "completion")],
     "preferences": [("prompt", "chosen", "rejected")],

@@ -24,13 +24,13 @@ from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.mapping.hf_config import read_config
 from pretrainer.model_io.objects.tokenizer import readable_name, write_tokenizer
 from pretrainer.model_io.objects.weights import read_model, unwrap
+from pretrainer.model_io.sentence_settings import MODEL_CONFIG
 from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.models.hf_wrapper import registry
 
 _TOKENIZER_FILES = ["*token*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken"]
 _OTHER_FILES = [CARD, *LICENSES, "*processor_config.json"]
 _REMOTE_CODE = "transformers_modules."  # the package into which `transformers` imports it
-_SENTENCE_CONFIG = "config_sentence_transformers.json"
 # A release of `transformers`, or its Trainer, changes these without changing the model.
 _INCIDENTAL_KEYS = ("transformers_version", "use_cache")
 
@@ -145,7 +145,7 @@ def _store(given: Any, tokenizer: Any) -> str:
         if sentence_model is not None:
             _write_sentence_modules(sentence_model, folder)
             tokenizer = sentence_model.tokenizer if tokenizer is None else tokenizer
-        identity = writer.digest(ignored=[_SENTENCE_CONFIG])  # that file has library versions
+        identity = writer.digest(ignored=[MODEL_CONFIG])  # that file has library versions
         write_json(folder / "config.json", values)
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
