@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from pretrainer.checkpoint import store
@@ -12,6 +13,7 @@ from pretrainer.model_io.generation_config import read_generation_config
 from pretrainer.model_io.gguf.chat import add_chat
 from pretrainer.model_io.gguf.decoders import decoder_layout
 from pretrainer.model_io.gguf.embedding_models import embedding_layout, embedding_settings
+from pretrainer.model_io.gguf.logit_cap import replace_cap
 from pretrainer.model_io.gguf.modelfile import write_modelfile
 from pretrainer.model_io.gguf.vocabulary import add_vocabulary
 from pretrainer.model_io.gguf.weights import NativeWeights
@@ -54,7 +56,6 @@ def export_gguf(
     weights.require_all_taken()
     tokenizer = source.require_processor(tokenizer_name).input_tokenizer
     result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
-    # LOGIT CAP: if arch.head.logit_cap, scale the head here.
 
     writer = new_writer(layout, source.public_name, file_type)
     embeds = embedding is not None
@@ -65,6 +66,8 @@ def export_gguf(
         add_chat(writer, tokenizer, _generation_config(source))
     metadata = dict(writer.kv_data[0])
     writable_folder(path.absolute().parent, "Name a file in a folder that you can write to.")
+    if (cap := arch.head.logit_cap) and not embedding:
+        result["logit_cap"] = asdict(replace_cap(arch, layout, cap, tokenizer.start_id or 0))
     with atomic(path) as temporary:
         write_file(writer, layout, file_type, temporary)
     modelfile = write_modelfile(path, metadata, tokenizer, source.seq_len)

@@ -24,11 +24,13 @@ class Runtime:
 
 # `decoders.py` folds most of these into the weights. A logit cap is approximated.
 _FREE = (
-    *("tie_embeddings", "scale_embeddings", "attention_scale", "scale_outputs", "logit_cap"),
+    *("tie_embeddings", "scale_embeddings", "attention_scale", "scale_outputs", "qk_gain"),
     *("window", "norm_bias", "attention_bias", "attention_output_bias", "attention_key_bias"),
-    "qk_gain",
 )
-_ROTARY = (*_FREE, "norm", "embedding_norm", "rope_base", "rope_scaling", "rope_reversed")
+_ROTARY = (
+    *(*_FREE, "norm", "embedding_norm", "logit_cap"),
+    *("rope_base", "rope_scaling", "rope_reversed"),
+)
 _SWIGLU = {"activation": "silu", "gated": True}
 _GELU = {"activation": "gelu_fast", "norm": "layer"}
 
