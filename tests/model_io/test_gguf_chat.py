@@ -116,3 +116,9 @@ def test_sampling_follows_the_generation_config(tokenizer, generation, lines):
     text = described(tokenizer, generation)[1].read_text()
     written = [x.removeprefix("PARAMETER ") for x in text.splitlines() if x.startswith("PARAMETER")]
     assert written == ["num_ctx 4096", *lines, "stop <|endoftext|>"]
+
+
+def test_what_llama_cpps_jinja_lacks_is_named(tokenizer, capsys):
+    source = "{% for m in messages %}{{ m.content | center(9 // 2) ~ '| format **' }}{% endfor %}"
+    described(tokenizer.with_chat_template(source, []))
+    assert "uses the filter center and the operator //, which" in capsys.readouterr().err

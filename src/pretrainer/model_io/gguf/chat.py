@@ -1,7 +1,5 @@
 """Stores a model's chat template, stop tokens and sampling defaults in a GGUF file."""
 
-import json
-import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -10,6 +8,7 @@ import gguf
 
 from pretrainer.core.console import warn
 from pretrainer.model_io.generation_config import GenerationDefaults
+from pretrainer.model_io.gguf.chat_dialect import for_llama_cpp
 from pretrainer.model_io.gguf.chat_probes import (
     QUESTION,
     TemplateProbe,
@@ -44,9 +43,10 @@ def add_chat(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Mapping[
         opening = _leave_prefix_space_to_template(metadata, tokenizer, probe)
     elif tokenizer.chat_template:
         warn("the chat template fails on a simple greeting, so a chat with this model will too.")
+    variables = _undefined_variables(metadata, tokenizer)
     writer.add_chat_template(
         [
-            {"name": name, "template": _for_llama_cpp(source, opening, tokenizer, metadata)}
+            {"name": name, "template": for_llama_cpp(source, variables, opening)}
             for name, source in _named_templates(tokenizer).items()
         ]
     )
@@ -67,27 +67,18 @@ def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
     return templates
 
 
-def _for_llama_cpp(source: str, opening: str, tokenizer: Tokenizer, metadata: Metadata) -> str:
-    """Return a template that writes `opening`, and then what `source` writes in `transformers`.
+def _undefined_variables(metadata: Metadata, tokenizer: Tokenizer) -> dict[str, str]:
+    """Return the special tokens that a template would see otherwise, or not at all, in llama.cpp.
 
-    llama.cpp defines only `bos_token` and `eos_token`, and defines them even for a tokenizer that
-    has no such token, so the template is given its own definitions where they would differ.
+    It defines only `bos_token` and `eos_token`, and those even if the tokenizer has no such token.
     """
     defined = {
         name: tokenizer.id_to_token(metadata[key].value)
         for name, key in (("bos_token", _KEYS.BOS_ID), ("eos_token", _KEYS.EOS_ID))
         if key in metadata
     }
-    preamble = "".join(
-        f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}"
-        for name, token in ({"bos_token": ""} | token_variables(tokenizer)).items()
-        if defined.get(name) != token and re.search(rf"\b{name}\b", source)
-    )
-    if preamble or opening:
-        # Jinja strips the indentation of a tag only at the start of a line.
-        source = re.sub(r"^[ \t]+(?=\{[%#])", "", source)
-        return f"{preamble}{{{{ '{opening}' }}}}{source}"
-    return source
+    variables = {"bos_token": ""} | token_variables(tokenizer)
+    return {name: token for name, token in variables.items() if defined.get(name) != token}
 
 
 def _leave_bos_to_template(metadata: Metadata, tokenizer: Tokenizer, probe: TemplateProbe) -> None:
