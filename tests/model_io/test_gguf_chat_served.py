@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 import torch
 from ollama_server import ollama_server
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from pretrainer.tokenization.backends import set_special_template
 from pretrainer.tokenization.chat_templates import TEMPLATES
@@ -19,7 +19,7 @@ from pretrainer.tokenization.load import load_tokenizers
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 from llama_cpp_server import llama_server, request
-from support import random_hf_model, succeed, thorough, train, with_thorough, write_jsonl
+from support import hub_model, random_hf_model, succeed, thorough, train, with_thorough, write_jsonl
 
 pytestmark = pytest.mark.integration
 
@@ -201,9 +201,8 @@ def test_the_generation_config_sets_stop_tokens_and_sampling(chat_model, ollama)
     with llama_server(path) as server:
         choice = server.post("/v1/chat/completions", messages=LEARNT[:1])["choices"][0]
         settings = request(f"{server.url}/props")["default_generation_settings"]["params"]
-    assert (
-        choice["message"]["content"] == "My aunt rows"
-    )  # it shows a stop token that is not special
+    # llama-server shows a stop token that is not a special token.
+    assert choice["message"]["content"] == "My aunt rows"
     expected = {"temperature": 0.25, "top_k": 1, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
     assert {key: settings[key] for key in expected} == expected
     assert settings["samplers"].index("temperature") < settings["samplers"].index("top_p")
@@ -244,7 +243,8 @@ def test_sentencepiece_gets_its_prefix_space_where_training_did(ollama, template
     [
         "",
         *thorough("model.family=llama", "model.family=gpt2", "model.family=bloom"),
-        *thorough("model.family=nanochat model.logit_cap=0", "model.family=mixtral"),
+        *thorough("model.family=nanochat model.logit_cap=0", "model.family=qwen2"),
+        *thorough("model.family=mistral"),
     ],
 )
 def test_ollama_continues_a_text_with_a_base_models_probabilities(
@@ -269,3 +269,16 @@ def test_ollama_continues_a_text_with_a_base_models_probabilities(
     assert reply["response"] == reference.decode(greedy[0, ids.shape[1] :])
     actual = [token["logprob"] for token in reply["logprobs"]]
     assert actual == pytest.approx(expected.tolist(), abs=0.02)
+
+
+@pytest.mark.thorough
+def test_ollama_embeds_with_an_exported_encoder(ollama):
+    folder = hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    _, modelfile = export("sentence-transformers/all-MiniLM-L6-v2")
+    assert "REQUIRES 0.30.0" in Path(modelfile).read_text()  # older ones misread accents
+    ollama.create("tested", modelfile)
+    text = "The ferry crosses the harbour."
+    inputs = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+    expected = AutoModel.from_pretrained(folder)(**inputs).last_hidden_state.mean(1)
+    actual = torch.tensor(ollama.post("/api/embed", "tested", input=text)["embeddings"])
+    assert torch.cosine_similarity(actual, expected).item() > 0.9999
