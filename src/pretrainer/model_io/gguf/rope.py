@@ -7,7 +7,7 @@ import numpy as np
 from pretrainer.model_io.gguf.arrays import constant
 from pretrainer.model_io.gguf.layout import Layout, refusal
 from pretrainer.models.architecture import Architecture
-from pretrainer.nn.config import RopeScaling
+from pretrainer.nn.config import AttentionConfig, RopeScaling
 
 _READ_FREQUENCY_FACTORS = ("llama", "apertus", "arcee")  # the others ignore `rope_freqs`
 
@@ -20,7 +20,7 @@ def _llama3_factors(scaling: RopeScaling, head_dim: int, base: float) -> np.ndar
     return 1 / np.interp(turns, bounds, (1 / scaling.factor, 1))
 
 
-def _add_yarn(layout: Layout, scaling: RopeScaling) -> None:
+def _add_yarn(layout: Layout, scaling: RopeScaling, attention: AttentionConfig) -> None:
     for key in ("beta_fast", "beta_slow", "truncate"):
         if getattr(scaling, key) != RopeScaling.model_fields[key].default:
             raise refusal(f"llama.cpp does not read YaRN's {key} (model.rope_scaling) from a file")
@@ -29,9 +29,11 @@ def _add_yarn(layout: Layout, scaling: RopeScaling) -> None:
         "rope.scaling.factor": float(scaling.factor),
         "rope.scaling.original_context_length": scaling.original_max_position_embeddings or 0,
     }
-    if scaling.attention_factor:  # llama.cpp multiplies this with YaRN's usual factor
-        usual = 1 + 0.1 * math.log(scaling.factor)
-        layout.metadata["rope.scaling.attn_factor"] = scaling.attention_factor / usual
+    factor = scaling.attention_factor
+    if attention.qk_norm and not attention.qk_norm_weight:
+        factor = 1.0  # this norm comes after the rotation, and so undoes any factor
+    if factor:  # llama.cpp multiplies the stored number with YaRN's usual factor
+        layout.metadata["rope.scaling.attn_factor"] = factor / (1 + 0.1 * math.log(scaling.factor))
 
 
 def add_rope(layout: Layout, arch: Architecture) -> None:
@@ -43,7 +45,7 @@ def add_rope(layout: Layout, arch: Architecture) -> None:
         layout.metadata["rope.scaling.type"] = "linear"
         layout.metadata["rope.scaling.factor"] = float(scaling.factor)
     elif scaling.type == "yarn":
-        _add_yarn(layout, scaling)
+        _add_yarn(layout, scaling, arch.attention)
     elif scaling.type == "dynamic":  # it changes nothing within the original context
         original = scaling.original_max_position_embeddings or 0
         layout.limit_context(original, "llama.cpp has no dynamic RoPE scaling")
