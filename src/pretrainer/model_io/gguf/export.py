@@ -16,6 +16,7 @@ from pretrainer.model_io.gguf.embedding_models import embedding_layout, embeddin
 from pretrainer.model_io.gguf.logit_cap import replace_cap
 from pretrainer.model_io.gguf.modelfile import write_modelfile
 from pretrainer.model_io.gguf.vocabulary import add_vocabulary
+from pretrainer.model_io.gguf.vocabulary.load import tokenizer_of
 from pretrainer.model_io.gguf.weights import NativeWeights
 from pretrainer.model_io.gguf.writer import new_writer, write_file
 from pretrainer.model_io.load.locate import unrounded_weights
@@ -54,7 +55,7 @@ def export_gguf(
     else:
         layout = decoder_layout(arch, weights)
     weights.require_all_taken()
-    tokenizer = source.require_processor(tokenizer_name).input_tokenizer
+    tokenizer = tokenizer_of(source, tokenizer_name)
     result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
 
     writer = new_writer(layout, source.public_name, file_type)

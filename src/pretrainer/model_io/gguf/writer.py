@@ -8,11 +8,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
 from pretrainer.core.console import Progress, pluralize
-from pretrainer.core.errors import UserError
+from pretrainer.model_io.gguf.encoding import encoded_blocks
 from pretrainer.model_io.gguf.file_types import file_type_id, tensor_type
 from pretrainer.model_io.gguf.layout import Layout
 
-MAX_F16 = float(np.finfo(np.float16).max)
 _VALUE_TYPES = {
     bool: gguf.GGUFValueType.BOOL,
     int: gguf.GGUFValueType.UINT32,
@@ -36,28 +35,15 @@ def new_writer(layout: Layout, name: str, file_type: str) -> gguf.GGUFWriter:
     return writer
 
 
-def _encode(name: str, values: np.ndarray, kind: TensorType) -> np.ndarray:
-    """Convert fp32 rows to a tensor type, and raise if it cannot hold them."""
-    largest = np.maximum(values.max(), -values.min())
-    if not np.isfinite(largest):
-        raise UserError(f"{name} has values that are not finite. Export an earlier checkpoint.")
-    # The quantized types store their scales in f16.
-    if largest > MAX_F16 and kind not in (TensorType.F32, TensorType.BF16):
-        raise UserError(
-            f"{name} has a value of {largest:.3g}, which is too large for {kind.name.lower()}. "
-            "Use --quantize bf16."
-        )
-    return np.ascontiguousarray(gguf.quantize(values, kind))
-
-
 def write_file(writer: gguf.GGUFWriter, layout: Layout, file_type: str, path: Path) -> None:
     """Write the writer's metadata, and then the layout's tensors."""
     head = "output.weight" if "output.weight" in layout.tensors else "token_embd.weight"
-    kinds = {}
+    kinds, total_bytes = {}, 0
     for name, array in layout.tensors.items():
         kinds[name] = tensor_type(name, array.shape, file_type, name == head)
         size = prod(gguf.quant_shape_to_byte_shape(array.shape, kinds[name]))
         writer.add_tensor_info(name, array.shape, np.dtype(np.float32), size, kinds[name])
+        total_bytes += size
     if file_type != "f16" and (count := list(kinds.values()).count(TensorType.F16)):
         layout.notes.append(
             f"The file has {pluralize(count, 'tensor')} in f16, because {file_type} needs rows "
@@ -70,12 +56,12 @@ def write_file(writer: gguf.GGUFWriter, layout: Layout, file_type: str, path: Pa
     finally:
         writer.close()
     # The writer takes only whole tensors, so their blocks are appended here.
-    total, done = sum(prod(array.shape) for array in layout.tensors.values()), 0
-    with path.open("ab") as file, Progress("Writing GGUF", total) as progress:
+    with path.open("ab") as file, Progress("Writing GGUF", total_bytes) as progress:
+        current = None
+        for name, block in encoded_blocks(layout.tensors, kinds):
+            if name != current:
+                writer.write_padding(file, file.tell())
+                current = name
+            file.write(block.data)
+            progress.update(file.tell())
         writer.write_padding(file, file.tell())
-        for name, array in layout.tensors.items():
-            for rows in array.blocks():
-                file.write(_encode(name, array.read(rows), kinds[name]).data)
-            writer.write_padding(file, file.tell())
-            done += prod(array.shape)
-            progress.update(done)
