@@ -102,7 +102,7 @@ def test_a_qwen3_from_elsewhere_keeps_the_usual_learning_rates(tied):
 def test_an_export_keeps_the_learning_rates_of_its_initialisation(trained):
     folder = shutil.copytree(trained / "model", "copy")
     arch = find_model(folder).arch
-    assert (arch.family, arch.init) == ("qwen3", "zero_output")
+    assert (arch.family, arch.init, arch.embedding_std) == ("qwen3", "zero_output", 0.3)
 
 
 @pytest.mark.integration

@@ -69,9 +69,7 @@ class Architecture(Section):
     layer_scale: bool = False  # a learned scale multiplies each residual branch
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     init: Init = "normal"
-    # These two act only under the `zero_output` initialisation.
-    embedding_std: PositiveFloat = 1.0  # of embeddings that are not also the output head
-    norm_lr_scale: PositiveFloat = 1.0  # the norm weights' multiple of the learning rate
+    embedding_std: PositiveFloat = 1.0  # of untied embeddings, under `init=zero_output`
     dropout: float = Field(default=0.0, ge=0, lt=1)
     # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()

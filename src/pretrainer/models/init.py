@@ -134,6 +134,4 @@ def lr_scale(arch: Architecture, name: str, spec: ParamSpec, like: Tensor) -> fl
         return _std(arch, spec, like) / USUAL_STD
     if spec.group == "head" and arch.init == "zero_output":
         return ZERO_HEAD_LR_SCALE
-    if name.endswith("norm.weight") and arch.init == "zero_output":
-        return arch.norm_lr_scale
     return spec.scale

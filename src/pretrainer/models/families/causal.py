@@ -196,7 +196,7 @@ ENTRIES = {
             {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"},
         ),
         # With no norm after them, larger embeddings would drown the blocks' first outputs.
-        from_scratch={"init": "zero_output", "embedding_std": 0.3, "norm_lr_scale": 4.0},
+        from_scratch={"init": "zero_output", "embedding_std": 0.3},
     ),
     "gpt2": Family(
         _GPT2 | {"positions": "learned"},
