@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 from transformers import AutoTokenizer
 
 import pretrainer
@@ -246,3 +247,12 @@ def test_a_huge_vocabulary_takes_only_what_the_text_gives(corpus):
 def test_a_byte_level_token_is_shown_as_text(tokenizer):
     assert "".join(map(tokenizer.readable_token, tokenizer.encode(" the tide"))) == " the tide"
     assert "".join(map(tokenizer.readable_token, tokenizer.encode("山"))) == r"\xe5\xb1\xb1"
+
+
+def test_added_tokens_are_looked_up_and_decoded_as_in_the_library():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    backend.add_tokens(["Kite"])
+    tokenizer = module.Tokenizer.from_backend(backend, {})
+    assert tokenizer.id_to_token(2) == backend.id_to_token(2)
+    assert tokenizer.decode(tokenizer.encode("aKITE")) == backend.decode([0, 2])

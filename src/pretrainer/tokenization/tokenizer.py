@@ -55,8 +55,7 @@ def _lookup_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": ""}
     if len(vocabulary) != len(spec["model"]["vocab"]):  # repeated pieces each keep their id
         model = spec["model"]
-    unused = dict.fromkeys(("normalizer", "pre_tokenizer", "truncation", "padding"))
-    return tokenizers.Tokenizer.from_str(json.dumps(spec | unused | {"model": model}))
+    return tokenizers.Tokenizer.from_str(json.dumps(spec | {"model": model}))
 
 
 def _plain_text_spec(spec: dict[str, Any]) -> dict[str, Any]:
@@ -215,6 +214,9 @@ class Tokenizer:
     def id_to_token(self, token_id: int) -> str | None:
         return self._backend.id_to_token(token_id)
 
+    def token_to_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
     def readable_token(self, token_id: int) -> str:
         """Return a token for display, undoing the byte-level encoding that shows `é` as `Ã©`."""
         token = self.id_to_token(token_id) or ""
@@ -227,14 +229,12 @@ class Tokenizer:
         """The special tokens that `transformers` adds to inputs with `add_special_tokens=True`."""
         if not self.size:
             return SpecialTokenTemplate([], [], [])
-        word = min(self.vocabulary, key=lambda token: (not token, len(token)))
-        single, pair = self._backend.encode(word), self._backend.encode(word, word)
-        length = len(self._backend.encode(word, add_special_tokens=False).ids)
+        probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+        probe.post_processor = self._backend.post_processor
+        single, pair = probe.encode("a"), probe.encode("a", "a")
         start = [*single.special_tokens_mask, 0].index(0)
-        before, after = single.ids[:start], single.ids[start + length :]
-        return SpecialTokenTemplate(
-            before, pair.ids[start + length : len(pair.ids) - length - len(after)], after
-        )
+        before, after = single.ids[:start], single.ids[start + 1 :]
+        return SpecialTokenTemplate(before, pair.ids[start + 1 : -1 - len(after)], after)
 
     def with_end_token(self) -> Self:
         """Return a tokenizer that appends EOS or SEP to inputs: this one, if it already does."""

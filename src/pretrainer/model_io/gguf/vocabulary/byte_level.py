@@ -16,11 +16,8 @@ from pretrainer.model_io.gguf.vocabulary.pipeline import (
 )
 from pretrainer.model_io.gguf.vocabulary.table import Vocabulary
 from pretrainer.tokenization.backends import byte_level_bytes
+from pretrainer.tokenization.pipelines import QWEN_PATTERN
 
-QWEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 _LLAMA3 = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")

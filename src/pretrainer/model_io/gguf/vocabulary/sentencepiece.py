@@ -152,6 +152,23 @@ def _keep_user_symbols(symbols: set[str], vocabulary: Vocabulary) -> None:
         )
 
 
+def _place_added_tokens(spec: Spec, ranks: dict[str, int], vocabulary: Vocabulary) -> None:
+    """Handle added tokens with SPACE in them, which llama.cpp would print and match literally."""
+    normalized = {token["content"] for token in spec["added_tokens"] if token["normalized"]}
+    for token_id in vocabulary.ids_of(TokenType.USER_DEFINED):
+        token = vocabulary.tokens[token_id]
+        if SPACE not in token:
+            continue
+        num_parts, rank = _run_bpe(token, ranks)
+        if token in normalized and spec.get("normalizer"):  # it matches real spaces
+            vocabulary.tokens[token_id] = token.replace(SPACE, " ")
+        elif num_parts == 1:  # real spaces reach it through merges, as in Gemma
+            vocabulary.types[token_id] = TokenType.NORMAL
+            vocabulary.scores[token_id] = -1.0 - rank
+        elif num_parts == 2:
+            raise unsupported(f"llama.cpp would make its added token {token!r} out of spaces")
+
+
 def convert_bpe(spec: Spec, vocabulary: Vocabulary) -> None:
     """Fill in scores that make llama.cpp merge in the same order as the tokenizer.
 
@@ -186,6 +203,7 @@ def convert_bpe(spec: Spec, vocabulary: Vocabulary) -> None:
         # The tokenizer never gives such a token, but llama.cpp would join its two parts.
         if num_parts == 2 or (options.splits_words and SPACE in token[1:]):
             vocabulary.hide(token_id)
+    _place_added_tokens(spec, ranks, vocabulary)
 
 
 def convert_unigram(spec: Spec, vocabulary: Vocabulary) -> None:

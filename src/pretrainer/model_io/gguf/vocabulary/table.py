@@ -80,14 +80,16 @@ def token_table(tokenizer: Tokenizer, spec: Spec, rows: int) -> Vocabulary:
         )
     tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(rows)]
     vocabulary = Vocabulary(tokens, [TokenType.NORMAL] * rows)
-    added = {token["content"]: token for token in spec["added_tokens"]}
+    added = {tokenizer.token_to_id(token["content"]): token for token in spec["added_tokens"]}
+    roles = set(tokenizer.special_ids.values())
     for token_id, token in enumerate(tokens):
+        if token_id in added:
+            tokens[token_id] = added[token_id]["content"]  # as it is before normalization
+        # llama.cpp looks for user-defined tokens in any text, and for control tokens on demand.
         if not token:
             vocabulary.hide(token_id)
-        elif token in added:
-            # llama.cpp looks for user-defined tokens in any text, and for control tokens on demand.
-            is_special = added[token]["special"] or token_id in tokenizer.special_ids.values()
-            vocabulary.types[token_id] = TokenType.CONTROL if is_special else TokenType.USER_DEFINED
-        elif token_id in tokenizer.all_special_ids:
+        elif token_id in roles or (token_id in added and added[token_id]["special"]):
             vocabulary.types[token_id] = TokenType.CONTROL
+        elif token_id in added:
+            vocabulary.types[token_id] = TokenType.USER_DEFINED
     return vocabulary
