@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pretrainer.tokenization.pipelines import without_prefix_space
 from pretrainer.tokenization.train import train_tokenizer
 
 from support import random_hf_model, stories, succeed, write_jsonl
@@ -49,9 +50,8 @@ def noisy_base(model_type, folder, kind="bpe", **settings):
     """Save a random `transformers` model with a new tokenizer of this `kind`."""
     is_causal = "bert" not in model_type
     roles = ["eos"] if is_causal else ["cls", "sep", "pad", "mask", "unk"]
-    tokenizer = train_tokenizer(stories(120), kind, 320, roles)
+    tokenizer = train_tokenizer(stories(120), kind, 320, roles, pipeline=without_prefix_space())
     if not is_causal:
-        tokenizer = tokenizer.with_end_token()
         settings["pad_token_id"] = tokenizer.special_ids["pad"]
     with torch.random.fork_rng():
         head = "CausalLM" if is_causal else "MaskedLM"

@@ -21,7 +21,17 @@ from safetensors.torch import load_file
 
 import pretrainer
 
-from support import continued, hub_model, refused, succeed, thorough, train, write_jsonl
+from support import (
+    continued,
+    hub_model,
+    losses,
+    refused,
+    stories,
+    succeed,
+    thorough,
+    train,
+    write_jsonl,
+)
 
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
 pytestmark = pytest.mark.integration
@@ -96,6 +106,27 @@ def test_each_family_gives_the_vectors_of_training(family, pooling):
     assert_gives_the_vectors_of_training(run, TEXTS)
     succeed("average", run, run / "checkpoints/step-2", "--out", "mean")
     assert_same_vectors(embed("mean"), embed(run))
+
+
+@pytest.mark.parametrize("family", ["modernbert", *thorough("bert", "roberta", "qwen3", "gpt2")])
+def test_retrieval_is_exported_with_its_prefixes(family):
+    prefixes = ["objective.query_prefix=ask: ", "objective.passage_prefix=tell: "]
+    base = noisy_base(family, "base")
+    run = finetuned("retrieval", base, "run", *prefixes)
+    model, texts = sentence_transformer(run / "model"), [*TEXTS, ""]
+    assert model.prompts == {"query": "ask: ", "document": "tell: "}
+    assert_same_vectors(embed(run, texts), model.encode(texts))
+    assert_same_vectors(embed(run, texts, prompt_name="query"), model.encode_query(texts))
+    assert_same_vectors(embed(run, texts, prompt_name="document"), model.encode_document(texts))
+    # Training on from this folder keeps the prefixes, and its first loss is that of these vectors.
+    valid = write_jsonl("valid.jsonl", [{"query": "a heron", "passage": "nine stones"}])
+    fixed = ["model.dropout=0", "data.shuffle=false", f"data.valid={valid}"]
+    again = finetuned("retrieval", run, "again", *fixed)
+    queries, passages = model.encode_query(stories(4)), model.encode_document(stories(4, seed=1))
+    loss = torch.nn.functional.cross_entropy(
+        torch.tensor(20 * queries @ passages.T), torch.arange(4)
+    )
+    assert losses(again)[0] == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_checkpoints_and_averages_export_the_same_modules(simcse):

@@ -7,6 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from pretrainer.tokenization.backends import byte_level_backend
+
 Pipeline = str  # JSON with some or all of the `_STEPS` keys of a tokenizer.json
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
 QWEN_PATTERN = (
@@ -55,6 +57,12 @@ def runtime_pipeline(model_type: str, data_version: int) -> Pipeline | None:
         ]
     )
     return json.dumps({"pre_tokenizer": json.loads(backend.to_str())["pre_tokenizer"]})
+
+
+def without_prefix_space(pipeline: Pipeline | None = None) -> Pipeline:
+    """Return a byte-level pipeline that puts no space before a text, which llama.cpp cannot do."""
+    plain = json.loads(byte_level_backend(tokenizers.models.BPE()).to_str())
+    return json.dumps({key: plain[key] for key in _STEPS} | json.loads(pipeline or "{}"))
 
 
 def with_pipeline(backend: tokenizers.Tokenizer, pipeline: Pipeline) -> tokenizers.Tokenizer:

@@ -20,7 +20,7 @@ from pretrainer.data.preprocess.summary import empty_corpus_error
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.tokenization.config import TokenizerConfig, TokenizerKind
-from pretrainer.tokenization.pipelines import Pipeline
+from pretrainer.tokenization.pipelines import Pipeline, without_prefix_space
 from pretrainer.tokenization.tokenizer import Tokenizer, empty_tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
@@ -135,6 +135,9 @@ def learn_tokenizer(
             "tokenizer.path: the data is token ids. Name the tokenizer that made them, or a "
             "model.path that has it."
         )
+    is_for_text_encoder = "cls" in roles and not schema_of(layout).is_media
+    if kind == "bpe" and is_for_text_encoder and corpora[0].corpus.version > 1:
+        pipeline = without_prefix_space(pipeline)
     requested_size = f"auto-{max_auto_size}" if config.vocab_size == "auto" else config.vocab_size
 
     def build(folder: Path) -> None:
