@@ -123,6 +123,9 @@ def test_a_pooling_or_head_that_the_runtime_lacks_is_refused():
     assert "no max pooling" in refused("export", "max", "model.gguf")
     saved_by_the_library(base, "dense", modules.Dense(32, 8))
     assert "a Dense module" in refused("export", "dense", "model.gguf")
+    saved_by_the_library(noisy_base("bert", "cased"), "lowered")
+    edit_json("lowered/sentence_bert_config.json", do_lower_case=True)
+    assert "tokenizer" in refused("export", "lowered", "model.gguf")
     AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(base)
     assert "a cls head" in refused("export", base, "model.gguf")
 
