@@ -14,6 +14,7 @@ from pathlib import Path
 from pretrainer.core.console import muted
 from pretrainer.core.files import user_path
 from pretrainer.core.processes import hide_main_script
+from pretrainer.core.text_files import read_text
 from pretrainer.tokenization.load import is_generic, load_processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -32,8 +33,9 @@ def _is_complete(folder: Path) -> bool:
 
 
 def read_lazily(folder: Path) -> Tokenizer:
+    """Read a tokenizer that needs no conversion, and leave its encoder unbuilt."""
     paths = (path for pattern in _FILES for path in folder.glob(pattern))
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = {path.relative_to(folder).as_posix(): read_text(path).encode() for path in paths}
     return Tokenizer(files, lazy=True)
 
 

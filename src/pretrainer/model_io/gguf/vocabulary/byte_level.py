@@ -83,7 +83,7 @@ def convert_byte_level(spec: Spec, vocabulary: Vocabulary) -> None:
     if any(x["type"] == "Prepend" or x.get("add_prefix_space") for x in normalizers + splitters):
         raise unsupported(
             "it puts a space before each text, which llama.cpp's byte-level BPE cannot do",
-            "Serve the model with transformers, or train one with tokenizer.kind=bert.",
+            "Serve the model with transformers, or train it again with a new tokenizer.",
         )
     if others := [step for step in normalizers if step["type"] != "NFC"]:
         raise unsupported(f"it normalizes text with {describe(others)}")
