@@ -19,6 +19,7 @@ from pretrainer.model_io.gguf.vocabulary import add_vocabulary
 from pretrainer.tokenization.backends import byte_level_backend, set_special_template
 from pretrainer.tokenization.extend import extend_tokenizer
 from pretrainer.tokenization.load import load_tokenizer
+from pretrainer.tokenization.pipelines import runtime_pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
@@ -126,6 +127,7 @@ def converted(tokenizer, rows=None, **options):
 # For each case: the name that the file must give, and a function that makes the tokenizer.
 CAUSAL = {
     "trained": ("gpt-2", trained),
+    "trained for qwen3": ("qwen2", lambda: trained(pipeline=runtime_pipeline("qwen3", 2))),
     "no merges": ("gpt-2", lambda: train_tokenizer(CORPUS, "bpe", 257)),
     "smollm": ("smollm", lambda: byte_level(pre_tokenizers.Digits(True), use_regex=True)),
     "qwen2": ("qwen2", lambda: byte_level(QWEN2)),
@@ -303,6 +305,15 @@ def test_what_llama_cpp_cannot_reproduce_is_refused(reason):
 def test_a_tokenizer_with_more_tokens_than_rows_is_refused():
     with pytest.raises(UserError, match="embeds only 300"):
         converted(trained(), rows=300)
+
+
+def test_a_damaged_merge_is_found_although_no_encoder_is_built():
+    files = trained().files
+    spec = json.loads(files["tokenizer.json"])
+    spec["model"]["merges"][3][1] = "missing"
+    damaged = Tokenizer(files | {"tokenizer.json": json.dumps(spec).encode()}, lazy=True)
+    with pytest.raises(UserError, match="does not fit its vocabulary"):
+        converted(damaged)
 
 
 LIGHT_LOAD = """

@@ -117,7 +117,11 @@ class Tokenizer:
         self.files = dict(files)
         spec = json.loads(files["tokenizer.json"])
         with convert_panics():
-            self._backend = _lookup_backend(spec)
+            try:
+                self._backend = _lookup_backend(spec)
+            except Exception:  # the file itself gives an error with the right line and column
+                tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+                raise
         self.settings = settings = json.loads(files["tokenizer_config.json"])
         self.special_ids: dict[str, int] = {}  # by role, such as "eos"
         for role in ROLES:

@@ -44,9 +44,14 @@ def describe(steps: list[Spec]) -> str:
 
 def merges_of(model: Spec) -> list[str]:
     """Return a BPE model's merges in the order of their ranks, with a space between the halves."""
-    merges = model["merges"]
+    merges, known = model["merges"], model["vocab"]
     for rank, merge in enumerate(merges):  # in place, since the pairs take much memory
-        if not isinstance(merge, str):
-            merges[rank] = " ".join(merge)
+        halves = merge.split(" ") if isinstance(merge, str) else merge
+        if len(halves) != 2 or not all(token in known for token in (*halves, "".join(halves))):
+            raise UserError(
+                f"The model's tokenizer.json is damaged: the merge {merge!r} does not fit its "
+                "vocabulary. Restore the file."
+            )
+        merges[rank] = " ".join(halves)
     # Of a repeated merge, `tokenizers` takes the last rank, and llama.cpp the first.
     return list(dict.fromkeys(reversed(merges)))[::-1]
