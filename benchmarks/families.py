@@ -29,7 +29,7 @@ MODELS = {
 # The layers, the width, and about the tokens and the batch size of the runs in quality.py.
 SIZES = {"2x64": (2, 64, 400_000, 4), "4x256": (4, 256, 180_000, 8)}
 SHORTER = 0.7  # the share of the tokens in the run that shows how the loss falls with them
-TIMED_STEPS = {"2x64": 150, "4x256": 20}
+TIMED_STEPS = {"2x64": 100, "4x256": 20}
 VOCABULARY, LENGTH = 8192, 256
 
 
@@ -70,12 +70,8 @@ class Comparison:
         runs = {model: self.scratch / f"{size}-{model}" for model in models}
         steps = TIMED_STEPS[size]
         budget = [f"train.steps={steps + 1}", f"train.stop_at={steps}"]  # so it does not validate
-        take_turns(
-            {
-                model: [HERE / "ours.py", f"out={out}", *self.keys("zh-tw", size, model), *budget]
-                for model, out in runs.items()
-            }
-        )
+        command = [HERE / "ours.py", "train", *budget]
+        take_turns({x: [*command, f"out={runs[x]}", *self.keys("zh-tw", size, x)] for x in models})
         for model, out in runs.items():
             lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
             speeds = [line["tokens_per_second"] for line in lines if "loss" in line]
