@@ -1,17 +1,23 @@
 """llama.cpp computes each family and each composed model exactly, or the export is refused."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from gguf_support import EXACT, hf_logits, largest_difference
 
 import pretrainer
 from pretrainer.core.errors import UserError
+from pretrainer.model_io.gguf.config_keys import NEUTRAL_VALUES
 from pretrainer.model_io.gguf.runtimes import choose_runtime
+from pretrainer.model_io.mapping.hf_config import find_misread_key, from_hf_config
 from pretrainer.model_io.save.export import export_model
 from pretrainer.models.build import build_initialized
+from pretrainer.models.families import HF_FAMILIES, causal
+from pretrainer.models.families.mapping import REQUIRED
 from pretrainer.tokenization.processor import Processor
 
 from llama_cpp_server import llama_server
@@ -179,6 +185,9 @@ def test_a_setting_that_llama_cpp_lacks_is_named(family, settings, reason):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"use_sliding_window": True}, "built-in qwen2 family lacks"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"num_attention_heads": 2}, "num_attention_heads"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", YARN | {"original_max_position_embeddings": 8}, "original_max_position"),
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
         ("gpt_neox", {}, "gpt_neox .* not one of Pretrainer's built-in families"),
     ],
@@ -190,3 +199,22 @@ def test_a_config_that_llama_cpp_cannot_follow_is_refused(tokenizer, family, cha
     with pytest.raises(UserError, match=reason):
         pretrainer.export("model", "model.gguf")
     assert [path.name for path in Path().iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("family", causal.ENTRIES)
+def test_every_config_key_of_transformers_is_read_checked_or_harmless(family):
+    """The export does not compare logits with `transformers`, so a new key there must be listed."""
+    mapping = HF_FAMILIES[family]
+    read = {key for key, _ in mapping.settings.values()} | set(mapping.dropouts)
+    read |= {"rope_parameters", "use_sliding_window", "layer_types"}
+    harmless = {"initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"}
+    harmless |= {"sliding_window", "max_window_layers"}  # they need use_sliding_window
+    harmless |= transformers.PreTrainedConfig().to_dict().keys()
+    stated = {key: 64 for key, default in mapping.settings.values() if default is REQUIRED}
+    stated |= {"hidden_size": 128} if stated else {}
+    full = transformers.AutoConfig.for_model(family, **stated).to_dict()
+    unknown = full.keys() - read - harmless - NEUTRAL_VALUES.keys()
+    assert [key for key in unknown if not re.search("^summary_|_token_id$", key)] == []
+    assert all(full[key] == NEUTRAL_VALUES[key] for key in full.keys() & NEUTRAL_VALUES)
+    stated["model_type"] = family
+    assert find_misread_key(from_hf_config(stated, [], "config.json"), stated, full) is None

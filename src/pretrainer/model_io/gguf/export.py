@@ -9,6 +9,7 @@ from pretrainer.checkpoint import store
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, writable_folder
+from pretrainer.core.hub import public_model_name
 from pretrainer.model_io.generation_config import read_generation_config
 from pretrainer.model_io.gguf.chat import add_chat
 from pretrainer.model_io.gguf.decoders import decoder_layout
@@ -58,7 +59,7 @@ def export_gguf(
     tokenizer = tokenizer_of(source, tokenizer_name)
     result: dict[str, Any] = {"path": str(path), "step": source.training.get("step")}
 
-    writer = new_writer(layout, source.public_name, file_type)
+    writer = new_writer(layout, public_model_name(name), file_type)
     embeds = embedding is not None
     differences = add_vocabulary(writer, tokenizer, arch.vocab_size, embeds=embeds).differences
     if embedding:

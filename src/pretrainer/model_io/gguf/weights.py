@@ -46,6 +46,9 @@ class NativeWeights:
             for key in self._stored.shapes
             if not (self._lora and key.endswith(_ADAPTERS))
         }
+        for key in self._stored.shapes.keys() - self._keys.values():
+            if f"{key.rpartition('.')[0]}.weight" not in self._stored.shapes:
+                raise refusal(f"the LoRA adapter {key} is on a layer that shares its weight")
         self._untaken: dict[str, str] = {}  # native name -> stored name
         self._arrays: dict[str, LazyArray] = {}
         self._tied_head: str | None = None
@@ -58,7 +61,7 @@ class NativeWeights:
             self._arrays = {name: self._merged(name) for name in self._keys}
             self._untaken = {name: name for name in self._keys}
         else:
-            require_plain_config(config, source.name)
+            require_plain_config(config, self.arch, source.name)
             self._read_hf_names(config)
 
     def _use_native_family(self, config: dict[str, Any]) -> None:
