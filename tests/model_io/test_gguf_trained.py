@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gguf_support import hf_logits, largest_difference, served_log_probs
+from gguf_support import EXACT, hf_logits, largest_difference, served_log_probs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pretrainer
@@ -19,7 +19,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["No. 7: The ferry crosses the harbour. A heron", "No. 31: Old Tomás mends her"]
 
 
-def assert_served_in_f16(folder, prompts, tolerance=0.02):
+def assert_served_in_f16(folder, prompts):
     """Compare the ids, the ten likeliest tokens' log-probabilities, and the greedy text."""
     pretrainer.export(folder, "f16.gguf")
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -29,7 +29,7 @@ def assert_served_in_f16(folder, prompts, tolerance=0.02):
             ids = tokenizer(prompt).input_ids
             assert server.tokenize(prompt, add_special=True) == ids
             logits, lengths = model(torch.tensor([ids])).logits[0], range(1, len(ids) + 1)
-            assert largest_difference(server, ids, logits, lengths, count=10) < tolerance
+            assert largest_difference(server, ids, logits, lengths, count=10) < 0.02
             greedy = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=6)
             options = {"n_predict": 6, "temperature": 0, "return_tokens": True}
             served = server.post("/completion", prompt=prompt, **options)["tokens"]
@@ -76,6 +76,16 @@ def test_a_lora_run_is_served_with_its_adapters(trained, corpus):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2"])
-def test_a_published_model_has_its_probabilities_and_greedy_text_in_f16(name):
-    assert_served_in_f16(hub_model(name), ["The capital of France is", "def add(a, b):\n"])
+def test_a_published_model_has_its_probabilities_and_greedy_text_in_f16():
+    assert_served_in_f16(hub_model(SMOLLM), ["The capital of France is", "def add(a, b):\n"])
+
+
+@pytest.mark.thorough
+def test_the_published_gpt2_has_its_probabilities_in_f32():
+    """In f16, rounding alone moves its log-probabilities by up to 0.04."""
+    folder = hub_model("openai-community/gpt2")
+    pretrainer.export(folder, "f32.gguf", quantize="f32")
+    ids = AutoTokenizer.from_pretrained(folder)("def add(a, b):\n").input_ids
+    with llama_server("f32.gguf", *EXACT) as server:
+        lengths = range(1, len(ids) + 1)
+        assert largest_difference(server, ids, hf_logits(folder, ids), lengths, 10) < 0.005
