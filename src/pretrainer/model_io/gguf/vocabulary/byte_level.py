@@ -29,7 +29,7 @@ _TEKKEN = (
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # The keys are the patterns in the order of their use, and `ignore_merges`, which the name implies.
-_NAMES = {
+_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGIT, _GPT2), False): "smollm",
     ((QWEN_PATTERN,), False): "qwen2",
