@@ -25,7 +25,7 @@ def search_task(path: Path) -> tuple[list[str], list[str], np.ndarray]:
 
 
 def train(args: argparse.Namespace) -> dict[str, Any]:
-    """Train as the library's own examples do, validate once and save the model."""
+    """Train, write the last step's checkpoint, validate once and save the model, as we do."""
     from datasets import Dataset
     from sentence_transformers import (
         SentenceTransformerTrainer,
@@ -43,7 +43,6 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
         batch_sampler="no_duplicates",
         report_to="none",
         disable_tqdm=True,
-        save_strategy="no",
         **json.loads(args.settings),
     )
     trainer = SentenceTransformerTrainer(

@@ -22,12 +22,13 @@ Pairs = list[dict[str, str]]
 class Case(NamedTuple):
     model: str
     length: int  # the model's own max_seq_length
+    epochs: int
     max_pairs: int  # so that the benchmark takes minutes on two cores
 
 
 CASES = {
-    "drcd": Case("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 128, 512),
-    "xquad": Case("sentence-transformers/paraphrase-MiniLM-L3-v2", 128, 768),
+    "drcd": Case("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 128, 1, 1024),
+    "xquad": Case("sentence-transformers/paraphrase-MiniLM-L3-v2", 128, 2, 1024),
 }
 
 
@@ -52,7 +53,7 @@ def write_splits(name: str, args: argparse.Namespace) -> tuple[Path, Path, int]:
         train, valid = [x for n, x in enumerate(articles) if n % 3], articles[::3]
     pairs = [pair for article in train for pair in article]
     count = len(pairs) if args.all_pairs else min(len(pairs), CASES[name].max_pairs)
-    count -= count % BATCH_SIZE  # both sides then see each pair once
+    count -= count % BATCH_SIZE  # an epoch is then a whole number of steps
     splits = random.Random(0).sample(pairs, count), [pair for x in valid for pair in x]
     paths = Path(f"{name}-train.jsonl"), Path(f"{name}-valid.jsonl")
     for path, rows in zip(paths, splits, strict=True):
@@ -69,7 +70,11 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Any]:
     model = snapshot_download(case.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     (base,) = run(PEER, valid, case.length, "score", model)["ndcg_at_10"]  # it warms the file cache
     keys = [f"model.path={model}", f"data.train={train}", f"data.valid={valid}", f"out={name}"]
-    keys += [f"data.seq_len={case.length}", f"train.batch_size={BATCH_SIZE}", "train.epochs=1"]
+    keys += [
+        f"data.seq_len={case.length}",
+        f"train.batch_size={BATCH_SIZE}",
+        f"train.epochs={case.epochs}",
+    ]
     started = time.perf_counter()
     ours = pretrainer("finetune", "retrieval", *keys, f"train.seed={args.seed}")
     middle = time.perf_counter()
@@ -78,7 +83,7 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Any]:
     whole, other = middle - started, time.perf_counter() - middle
     scores = run(PEER, valid, case.length, "score", ours["model"], "peer")["ndcg_at_10"]
     return {
-        "": f"{name}, {count:,} pairs, {case.model.partition('/')[2]}",
+        "": f"{name}, {count:,} pairs × {case.epochs}, {case.model.partition('/')[2]}",
         "untrained": f"{100 * base:.1f}",
         "ours": f"{100 * scores[0]:.1f}",
         "as we report it": f"{100 * ours['valid']['ndcg_at_10']:.1f}",
@@ -108,7 +113,7 @@ def main() -> None:
         for name in args.sets:
             rows.append(compare(name, args))
             print(rows[-1], flush=True)
-    table("nDCG@10 after one epoch, with each model scored by scikit-learn", rows)
+    table("nDCG@10, with each model scored by scikit-learn", rows)
 
 
 if __name__ == "__main__":

@@ -101,6 +101,9 @@ main keys, in addition to those of `pretrainer train --help`:
 example:
   pretrainer finetune classifier model.path=runs/encoder data.train=train.tsv \\
       data.valid=dev.tsv out=runs/reviews
+  pretrainer finetune retrieval model.path=intfloat/e5-small-v2 out=runs/search \\
+      data.train=pairs.jsonl 'objective.query_prefix=query: ' \\
+      'objective.passage_prefix=passage: '
 """
 MAIN_EPILOG = """\
 `pretrainer COMMAND --help` describes a command's arguments.

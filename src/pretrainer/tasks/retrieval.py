@@ -13,7 +13,6 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Auto, Section, Whole, value_or
-from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Arrays, Example, collate, count_tokens
 from pretrainer.data.store.indexes import record_sum
@@ -94,14 +93,8 @@ class Retrieval(TextTask):
     ) -> Any:
         for dataset in datasets:
             _require_positives(dataset)
-        if options.negatives == "auto":
-            counts = [max_negatives(dataset, MAX_AUTO_NEGATIVES) for dataset in datasets]
-            return options.replace(negatives=max(counts, default=0))
-        return options
-
-    def check_training_data(self, dataset: Any) -> None:
-        if (wanted := self.options.negatives) and not max_negatives(dataset, wanted):
-            warn(f"{dataset.name} has no hard negatives, so its only ones are the batch's others.")
+        counts = [max_negatives(dataset, MAX_AUTO_NEGATIVES) for dataset in datasets]
+        return options.replace(negatives=value_or(options.negatives, max(counts, default=0)))
 
     def data_warnings(self, dataset: Any) -> list[str]:
         if dataset.answered and len(dataset) <= CUTOFF:

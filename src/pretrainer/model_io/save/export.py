@@ -82,11 +82,12 @@ def exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inheritan
     if base.sentence_files and "pad" not in tokenizer.special_ids and tokenizer.end_id is not None:
         settings["pad_token"] = tokenizer.id_to_token(tokenizer.end_id)  # texts come in batches
     files = tokenizer.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
-    description = json.loads(files["tokenizer.json"])
-    if description["model"].get("dropout"):  # training splits text without BPE's dropout
-        description["model"]["dropout"] = None
-        files["tokenizer.json"] = json.dumps(description).encode()
-    return Tokenizer(files)
+    if re.search(rb'"dropout"\s*:\s*\d', files["tokenizer.json"]):  # parsing may take seconds
+        description = json.loads(files["tokenizer.json"])
+        if description["model"].get("dropout"):  # training splits text without BPE's dropout
+            description["model"]["dropout"] = None
+            files["tokenizer.json"] = json.dumps(description).encode()
+    return Tokenizer(files, lazy=True)
 
 
 def write_auxiliary_files(
