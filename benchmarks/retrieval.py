@@ -15,7 +15,7 @@ from tasks import as_arguments
 from common import DATA, HERE, machine, pretrainer, run, table
 
 PEER = HERE / "peer_retrieval.py"
-BATCH_SIZE = 32
+BATCH_SIZE = 64  # the task's default
 Pairs = list[dict[str, str]]
 
 
@@ -27,8 +27,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "drcd": Case("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 128, 1, 1024),
-    "xquad": Case("sentence-transformers/paraphrase-MiniLM-L3-v2", 128, 2, 1024),
+    "drcd": Case("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 128, 1, 1280),
+    "xquad": Case("sentence-transformers/paraphrase-MiniLM-L3-v2", 128, 3, 1280),
 }
 
 
@@ -75,6 +75,7 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Any]:
         f"train.batch_size={BATCH_SIZE}",
         f"train.epochs={case.epochs}",
     ]
+    keys += ["validation.every=null"]  # both sides are scored once, after their last step
     started = time.perf_counter()
     ours = pretrainer("finetune", "retrieval", *keys, f"train.seed={args.seed}")
     middle = time.perf_counter()

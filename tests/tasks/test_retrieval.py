@@ -28,7 +28,11 @@ from task_files import ANIMALS, PLACES, task_args
 
 PROMPTS = {"query": "we saw ", "document": "there was "}
 TRIPLETS = [
-    {"query": f"that {animal}", "positive": f"{animal} it was {place} " * 3, "negative": place}
+    {
+        "query": f"that {animal}",
+        "positive": f"{animal} it was {place} " * 3 + "again",
+        "negative": place,
+    }
     for animal, place in zip(ANIMALS, PLACES, strict=True)
 ]
 QUICK = ["train.precision=fp32", "train.device=cpu", "checkpoint.export=false"]
@@ -50,7 +54,7 @@ def first_step(base, rows, *keys, out="run"):
     """Train one step on the first rows of a file, and return its line of metrics."""
     valid = write_jsonl("valid.jsonl", [{"query": "fine", "passage": "lovely"}])
     data = [f"data.train={write_jsonl('rows.jsonl', rows)}", f"data.valid={valid}"]
-    steady = ["model.dropout=0", "data.shuffle=false", "train.steps=1", "optim.clip=0", *QUICK]
+    steady = ["model.dropout=0", "data.shuffle=false", "train.steps=1", *QUICK]
     succeed("finetune", "retrieval", f"model.path={base}", *data, f"out={out}", *steady, *keys)
     return step_lines(Path(out))[0]
 
@@ -164,10 +168,14 @@ def test_eval_and_predict_use_an_untrained_model_as_sentence_transformers_does(b
 
 
 @pytest.mark.integration
-def test_a_base_with_a_dense_module_is_refused(bert):
+def test_a_base_that_cannot_be_reproduced_is_refused(bert):
     embedding_model(bert, modules.Dense(32, 8)).save("dense", create_model_card=False)
     message = refused(*task_args("retrieval", "run", "model.path=dense"))
     assert "a Dense module" in message and "objective.pooling=max" in message
+    model = embedding_model(bert)
+    model.prompts = {"query": "we saw [SEP] "}
+    model.save("marked", create_model_card=False)
+    assert "holds a special token" in refused(*task_args("retrieval", "other", "model.path=marked"))
 
 
 @pytest.mark.integration

@@ -17,6 +17,21 @@ def inherited_settings(
     return base.sentence_settings if base and objective.defaults.follows_embedding_model else None
 
 
+def _inherited_prefix(base: PretrainedSource, settings: SentenceSettings, key: str) -> str:
+    """Return the base's prompt for the option `key`, or refuse one that training would misread."""
+    prefix = getattr(settings, key)
+    if not (settings.query_prefix or settings.passage_prefix):  # a default prompt serves both
+        prefix = settings.prompts.get(settings.default_prompt_name or "", "")
+    if prefix and settings.parses_special_tokens:
+        tokenizer = base.require_tokenizer()
+        if any(str(tokenizer.id_to_token(x)) in prefix for x in tokenizer.all_special_ids):
+            raise UserError(
+                f"objective.{key}: the prompt {prefix!r} of {base.name} holds a special token, "
+                "but a prefix is read as ordinary text. Set this key to a plain prefix."
+            )
+    return prefix
+
+
 def with_embedding_defaults(
     objective: type[Objective], options: Any, base: PretrainedSource | None
 ) -> Any:
@@ -32,13 +47,9 @@ def with_embedding_defaults(
                 f"objective.pooling={settings.pooling} to go on without that."
             )
         warn(f"{problem}. That is left out, so the vectors differ from the model's own.")
-    if settings:
-        prefixes = settings.query_prefix, settings.passage_prefix
-        if not any(prefixes) and settings.default_prompt_name:  # it goes before every text
-            prefixes = (settings.prompts.get(settings.default_prompt_name, ""),) * 2
-        defaults = settings.pooling, *prefixes
-    else:
-        defaults = "last" if base and base.arch.mask == "causal" else "mean", "", ""
-    keys = "pooling", "query_prefix", "passage_prefix"
-    pairs = zip(keys, defaults, strict=True)
-    return options.replace(**{key: value_or(getattr(options, key), x) for key, x in pairs})
+    pooling = "last" if base and base.arch.mask == "causal" else "mean"
+    changes = {"pooling": value_or(options.pooling, settings.pooling if settings else pooling)}
+    for key in ("query_prefix", "passage_prefix"):
+        if getattr(options, key) == "auto":
+            changes[key] = _inherited_prefix(base, settings, key) if base and settings else ""
+    return options.replace(**changes)

@@ -27,6 +27,7 @@ from pretrainer.tasks.retrieval_sources import (
     SearchCorpus,
     Text,
     TrainingPairs,
+    count_passages,
     has_positive,
     max_negatives,
 )
@@ -97,8 +98,9 @@ class Retrieval(TextTask):
         return options.replace(negatives=value_or(options.negatives, max(counts, default=0)))
 
     def data_warnings(self, dataset: Any) -> list[str]:
-        if dataset.answered and len(dataset) <= CUTOFF:
-            return [f"{dataset.name} has only {len(dataset)} pairs here, so its scores say little."]
+        if dataset.answered and (count := count_passages(dataset, CUTOFF + 1)) <= CUTOFF:
+            part = f"a split of {dataset.name}" if dataset.is_subset else dataset.name
+            return [f"{part} has only {count} different passage(s), so a search in it is easy."]
         return []
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:

@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrainer.data.store.indexes import cached_array, record_max, row_blocks, select_records
+from pretrainer.data.store.indexes import (
+    cached_array,
+    cached_value,
+    record_max,
+    row_blocks,
+    select_records,
+)
 from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.tasks.data.dataset import TaskDataset
 from pretrainer.tasks.data.retrieval import NO_PASSAGE, text_id
@@ -92,6 +98,21 @@ def max_negatives(dataset: TaskDataset, limit: int) -> int:
     if record_max(dataset, _negatives_alone):  # a pair may collect them from many rows
         return limit
     return min(limit, record_max(dataset, _num_negatives))
+
+
+def _count_passages(dataset: TaskDataset, limit: int) -> int:
+    passages: set[str] = set()
+    for row in range(len(dataset)):
+        limit_resident_pages()
+        passages.update(dataset.facts(row)["texts"][1:])
+        if len(passages) >= limit:
+            return limit
+    return len(passages)
+
+
+def count_passages(dataset: TaskDataset, limit: int) -> int:
+    """Count the distinct passages and negatives, up to `limit`."""
+    return cached_value(dataset, _count_passages, limit)
 
 
 class TrainingPairs:
