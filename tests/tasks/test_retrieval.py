@@ -35,7 +35,7 @@ TRIPLETS = [
     }
     for animal, place in zip(ANIMALS, PLACES, strict=True)
 ]
-QUICK = ["train.precision=fp32", "train.device=cpu", "checkpoint.export=false"]
+ON_CPU = ["train.precision=fp32", "train.device=cpu"]
 
 
 def embedding_model(bert, *more):
@@ -54,7 +54,7 @@ def first_step(base, rows, *keys, out="run"):
     """Train one step on the first rows of a file, and return its line of metrics."""
     valid = write_jsonl("valid.jsonl", [{"query": "fine", "passage": "lovely"}])
     data = [f"data.train={write_jsonl('rows.jsonl', rows)}", f"data.valid={valid}"]
-    steady = ["model.dropout=0", "data.shuffle=false", "train.steps=1", *QUICK]
+    steady = ["model.dropout=0", "data.shuffle=false", "train.steps=1", *ON_CPU]
     succeed("finetune", "retrieval", f"model.path={base}", *data, f"out={out}", *steady, *keys)
     return step_lines(Path(out))[0]
 

@@ -89,7 +89,9 @@ def test_a_table_needs_no_header(text, expected):
 
 
 @pytest.mark.parametrize("name", ["label", "score", "is_relevant", "human_label", "is_match"])
-@pytest.mark.parametrize(("yes", "no"), [(1, 0), (1.0, -1.0), (True, False), ("Yes", "No")])
+@pytest.mark.parametrize(
+    ("yes", "no"), [(1, 0), (1.0, -1.0), ("1E+00", "0,0"), (True, False), ("Yes", "No")]
+)
 def test_a_passage_that_is_labelled_irrelevant_is_a_negative(name, yes, no):
     rows = [{"query": Q, "passage": P, name: yes}, {"query": Q, "passage": N, name: no}]
     assert read(write_jsonl("data.jsonl", rows)) == [(Q, P, []), (Q, None, [N])]

@@ -40,8 +40,8 @@ _LABEL = re.compile(
     r"|rating|judge?ment|match|selected|clicked|correct|duplicate|is_positive)"
 )
 _RELEVANT = {
-    **dict.fromkeys(("1", "true", "yes", "relevant", "positive"), True),
-    **dict.fromkeys(("0", "-1", "false", "no", "irrelevant", "not_relevant", "negative"), False),
+    **dict.fromkeys(("true", "yes", "relevant", "positive"), True),
+    **dict.fromkeys(("false", "no", "irrelevant", "not-relevant", "negative"), False),
 }
 _ID_NAME = re.compile(r"(\w+_|q|p|doc)?ids?")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?")
@@ -91,10 +91,13 @@ def _passages(reader: TaskReader, value: Any) -> list[str]:
 
 
 def _is_relevant(label: Any, name: str, place: str) -> bool:
-    text = normalize_label(label) or ""
-    if (relevant := _RELEVANT.get(normalize_name(text) if text != "-1" else text)) is not None:
-        return relevant
-    if _NUMBER.fullmatch(text):  # skipping such rows would leave the 0s and 1s of another scale
+    text = normalize_name(normalize_label(label) or "").replace("_", "-")
+    if text in _RELEVANT:
+        return _RELEVANT[text]
+    if _NUMBER.fullmatch(text):
+        if (number := float(text.replace(",", "."))) in (1, 0, -1):
+            return number == 1
+        # Skipping such rows would leave the 0s and 1s of another scale.
         why = f"holds {text:.20}, which does not say whether the passage is relevant"
         error = unused_field_error(place, name, why, "Change it to 1 (relevant) or 0")
         raise UserError(f"{error} Every passage then counts as relevant.")
