@@ -1,6 +1,10 @@
 """Writes a `Layout` to a GGUF file, converting a block of rows at a time."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from math import prod
+from operator import itemgetter
 from pathlib import Path
 
 import gguf
@@ -56,12 +60,19 @@ def write_file(writer: gguf.GGUFWriter, layout: Layout, file_type: str, path: Pa
     finally:
         writer.close()
     # The writer takes only whole tensors, so their blocks are appended here.
-    with path.open("ab") as file, Progress("Writing GGUF", total_bytes) as progress:
-        current = None
-        for name, block in encoded_blocks(layout.tensors, kinds):
-            if name != current:
-                writer.write_padding(file, file.tell())
-                current = name
-            file.write(block.data)
-            progress.update(file.tell())
+    with (
+        path.open("ab") as file,
+        ThreadPoolExecutor(1) as disk,
+        Progress("Writing GGUF", total_bytes) as progress,
+    ):
+        flushing = disk.submit(os.fsync, file.fileno())
+        for _, blocks in groupby(encoded_blocks(layout.tensors, kinds), key=itemgetter(0)):
+            writer.write_padding(file, file.tell())
+            for _, block in blocks:
+                file.write(block.data)
+                progress.update(file.tell())
+            if flushing.done():  # flushing alongside leaves little to wait for at the end
+                flushing.result()
+                flushing = disk.submit(os.fsync, file.fileno())
         writer.write_padding(file, file.tell())
+        flushing.result()
