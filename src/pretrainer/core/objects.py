@@ -21,8 +21,8 @@ _REFERENCE = re.compile(rf"{SCHEME}(?P<identity>[0-9a-f]{{16}})(-[0-9a-f]{{8}})?
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """Return whether `value` is of one of a module's classes, without importing the module."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
+    loaded = sys.modules.get(module)  # it may also be the user's own `datasets.py`
+    return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
 
 
 def is_dataset_dict(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Finds a stored model, and reads its architecture, processor and training metadata."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_json, read_versioned
 from pretrainer.core.hub import public_model_name
-from pretrainer.core.objects import entry_key, is_reference
+from pretrainer.core.objects import entry_key, is_reference, object_folder
 from pretrainer.core.run_files import OBJECTS
 from pretrainer.core.text_files import require_no_bom
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
@@ -179,11 +180,17 @@ class PretrainedSource:
         raise UserError(f"{self.name} reads no text, so it has no vocabulary. Name another model.")
 
 
-def _copy_in_run(reference: str, folder: Path) -> str | None:
-    """Return the run's copy of a model object. `folder` is the run or one of its checkpoints."""
+def _object_copy(reference: str, folder: Path) -> str | None:
+    """Return the run's copy of a model object, or else the cache's.
+
+    `folder` is the run or one of its checkpoints.
+    """
     run = folder.absolute().parents[1] if store.is_checkpoint(folder) else folder.absolute()
-    copy = run / OBJECTS / entry_key(reference)
-    return str(copy) if copy.is_dir() else None
+    if (copy := run / OBJECTS / entry_key(reference)).is_dir():
+        return str(copy)
+    with suppress(UserError):
+        return str(object_folder(reference))
+    return None
 
 
 def find_base_model(source: PretrainedSource) -> str | None:
@@ -198,7 +205,7 @@ def find_base_model(source: PretrainedSource) -> str | None:
     if not runs or not (base := base_model_of(runs[0])):
         return None
     if is_reference(base):
-        return _copy_in_run(base, runs[0]) or base
+        return _object_copy(base, runs[0])
     step = store.read_run_json(runs[0]).get("base_step")
     base_run = Path(base).parent if Path(base).name == "model" else Path(base)
     if not step or store.is_checkpoint(base_run) or not (base_run / store.RUN).is_file():
