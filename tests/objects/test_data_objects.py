@@ -201,6 +201,7 @@ def test_a_list_of_conversations():
     assert len({result[0]["fingerprint"] for result in results}) == 1
 
 
+@pytest.mark.thorough
 def test_images_in_a_dataset_or_a_list_equal_those_in_parquet():
     image_module = pytest.importorskip("PIL.Image")
     rng = np.random.default_rng(0)

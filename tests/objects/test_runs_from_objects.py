@@ -49,7 +49,13 @@ def test_a_run_resumes_with_equal_objects_and_refuses_changed_ones(files, empty_
     with pytest.raises(UserError, match=r"model\.path is a model with other weights"):
         pretrainer.train(changed, *KEYS)
     equal = objects(files) | {"data.train": pandas.DataFrame({"text": TEXTS})}
-    assert pretrainer.train(equal, *KEYS)["resumed_from"] == 2
+    torch.set_default_dtype(torch.bfloat16)  # as an earlier cell may have
+    try:
+        with torch.no_grad():
+            assert pretrainer.train(equal, *KEYS)["resumed_from"] == 2
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
     assert_same_run(Path("run"), files / "run")
     training = json.loads(Path("run/model/pretrainer.json").read_text())["training"]
     assert (training["base"], training["data"][0]["name"]) == ("base", "DataFrame")

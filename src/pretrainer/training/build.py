@@ -77,11 +77,24 @@ class Components:
 
 
 @contextmanager
+def _torch_defaults() -> Iterator[None]:
+    """Undo, for the run, a notebook's `set_grad_enabled(False)` and `set_default_dtype`."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@contextmanager
 def device_context(config: Config, previous: PreviousRun) -> Iterator[None]:
     """Apply `train.deterministic`, and turn running out of memory into an error with the fix."""
     device = pick_device(config.train.device, "train.device")
     deterministic = is_deterministic(config, device, previous.manifest)
     with (
+        _torch_defaults(),
         expandable_segments(device),
         reproducible(device, deterministic),
         float8.compiler_settings(config.train),

@@ -48,7 +48,7 @@ def _rows_of(value: Any, place: str) -> Iterable[Any]:
             "rows or, if they do not fit in memory, a datasets.Dataset.from_generator(...)."
         )
     if not isinstance(value, Iterable):  # a map-style PyTorch dataset
-        return map(value.__getitem__, range(len(value)))  # type: ignore[attr-defined]
+        return (value[row] for row in range(len(value)))  # type: ignore[index]
     first = [x[0] if isinstance(x, tuple | list) and x else x for x in islice(value, 100)]
     if first and all(map(lists.is_file_name, first)):
         raise UserError(

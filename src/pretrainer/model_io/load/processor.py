@@ -6,6 +6,7 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json
+from pretrainer.core.objects import is_reference
 from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings
 from pretrainer.models.architecture import Architecture
 from pretrainer.tokenization.processor import CODEBOOK, IMAGE_WEIGHTS, ImageTokenizer, Processor
@@ -29,9 +30,12 @@ def with_preprocessing(
         return processor
     settings = _read_processor_config(folder)
     if settings is None or (has_vqgan and not (folder / IMAGE_WEIGHTS).is_file()):
+        fix = "Copy that file into it."
+        if is_reference(name):
+            fix = "Load the model from a folder that has that file."
         raise UserError(
             f"{name} has no {PREPROCESSOR if settings is None else IMAGE_WEIGHTS}, so its inputs "
-            "cannot be made as they were in training. Copy that file into it."
+            f"cannot be made as they were in training. {fix}"
         )
     image, audio = read_settings(settings, arch.image_patches, arch.family)
     speech = arch.embedding.speech
