@@ -224,7 +224,9 @@ class Inheritance:
 
     def sentence_settings(self, tokenizer: Tokenizer | None) -> SentenceSettings | None:
         """Return how the model embeds a text, or None if it is not an embedding model."""
-        return tokenizer and parse_settings(self.sentence_files, tokenizer.settings, "the model")
+        if tokenizer is None:
+            return None
+        return parse_settings(self.sentence_files, tokenizer.settings, "the model")
 
     def copied_files(self, processor: Processor) -> dict[str, bytes]:
         """Return the base's files that an export copies unchanged."""

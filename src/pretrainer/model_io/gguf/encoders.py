@@ -23,6 +23,7 @@ def encoder_layout(arch: Architecture, weights: NativeWeights) -> Layout:
     """Return the layout of a bidirectional Transformer, without its output heads."""
     if arch.embedding.size or arch.share_layers:
         raise refusal("llama.cpp has no ALBERT, whose embeddings are projected and layers shared")
+    free: tuple[str, ...]
     if "rotary" in arch.positions.kinds:
         name, fixed, free, add_body = "modern-bert", _MODERN_FIXED, _MODERN_FREE, _add_modernbert
     else:
