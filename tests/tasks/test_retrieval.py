@@ -86,7 +86,7 @@ def test_the_loss_is_that_of_sentence_transformers_with_the_bases_own_settings(b
         "train.micro_batch_size=1",
         *thorough(
             "train.micro_batch_size=2 parallel.processes=2",
-            "train.micro_batch_size=1 parallel.processes=4 parallel.shard=true",
+            "train.micro_batch_size=1 parallel.processes=3 parallel.shard=true",
             "train.micro_batch_size=3 train.compile=true",
         ),
     ],

@@ -130,7 +130,8 @@ def _item(place: str, query: str, positive: str | None, negatives: Sequence[str]
 
 def _parse_record(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
     query = require_text(record["text_field"], "the query", blank=True).strip()
-    passages, negatives = _passages(reader, record["pair_field"]), []
+    passages = _passages(reader, record["pair_field"])
+    negatives: list[str] = []
     for role, value in record.items():
         if role.startswith("positive "):
             passages += filter(None, _passages(reader, value))
@@ -148,7 +149,7 @@ def _parse_record(reader: TaskReader, record: Record, place: str) -> Iterator[It
     label_name = reader.file_state.get("label_name")
     if label_name and "label_field" not in record:
         raise BadRecord("missing field", f"the record has no field {label_name!r}. Add it")
-    positives = []
+    positives: list[str] = []
     labels = _labels(record, len(passages), label_name or "", place)
     for passage, is_relevant in zip(passages, labels, strict=True):
         if passage:
