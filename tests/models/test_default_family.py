@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +34,7 @@ from support import (
     succeed,
     thorough,
     train,
+    train_args,
 )
 
 LM = ModelRequirements("lm", 96, 32)
@@ -40,6 +43,15 @@ TEXT = "He'LL pay 2024.\n\n\tif (x.y):  \r\n  渡輪，過海。cafe\u0301 👩�
 
 def new_model(**keys):
     return compose(ModelConfig.parse(keys), LM, 2, 64)
+
+
+@contextmanager
+def earlier_defaults():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Objective, "family", "nanochat")
+        patch.setitem(FROM_SCRATCH, "qwen3", {})
+        patch.setattr("pretrainer.training.inputs.tokenizer.runtime_pipeline", lambda *_: None)
+        yield patch
 
 
 def pre_tokenizer(folder):
@@ -138,14 +150,29 @@ def test_chunks_of_a_long_text_keep_their_ids_under_qwens_pattern(monkeypatch):
 @pytest.mark.parametrize("family", ["auto", *thorough("qwen3")])
 def test_a_run_stopped_under_the_earlier_defaults_ends_as_it_would_have(corpus, family):
     keys = [f"model.family={family}", "train.steps=4"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Objective, "family", "nanochat")
-        patch.setitem(FROM_SCRATCH, "qwen3", {})
-        patch.setattr("pretrainer.training.inputs.tokenizer.runtime_pipeline", lambda *_: None)
+    with earlier_defaults():
         train(corpus, "whole", *keys)
         train(corpus, "stopped", *keys, "train.stop_at=2")
     assert train(corpus, "stopped", *keys)["resumed_from"] == 2
     assert_same_run(Path("stopped"), Path("whole"))
+
+
+@pytest.mark.thorough
+@pytest.mark.integration
+@pytest.mark.parametrize("names_tokenizer", [True, False])
+def test_a_run_that_died_unsaved_keeps_its_family_with_its_tokens(tokenizer, names_tokenizer):
+    """A tokenizer that is trained again splits the year, so that run starts as a new one."""
+    corpus = Path("years.txt")
+    corpus.write_text("".join(f"{text} 1999\n" for text in stories(120)), encoding="utf-8")
+    tokenizer.save(Path("tokenizer"))
+    keys = ["train.steps=2", *(["tokenizer.path=tokenizer"] if names_tokenizer else [])]
+    with earlier_defaults() as patch, pytest.raises(SystemExit):
+        patch.setattr("pretrainer.training.trainer.Trainer.fit", lambda _: sys.exit(9))
+        pretrainer.train(None, *train_args(corpus, "run", *keys)[1:])
+    assert Path("run/run.json").exists()
+    train(corpus, "run", *keys)
+    family = "nanochat" if names_tokenizer else "qwen3"
+    assert find_model("run").arch.family == family
 
 
 @pytest.mark.thorough
