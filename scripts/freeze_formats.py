@@ -182,6 +182,9 @@ def _write_samples() -> None:
     run("export sharded llama")
     run(f"{RUNS['lora']} train.stop_at=3")
     run("export lora adapter --adapter")
+    records = [{"text": line} for line in Path("sources/story.txt").read_text().splitlines()]
+    keys = f"data.seq_len=16 tokenizer.path=tokenizer {BLOCK} {ADAM} train.stop_at=3 out=notebook"
+    pretrainer.train({"data.train": records}, *keys.split())
     remote: Any = locate("memory://samples/run")  # a store keeps the frozen weights elsewhere
     run(f"{RUNS['downloaded']} train.stop_at=3 out={remote}")
     remote.fs.get(remote.path, "downloaded", recursive=True)
@@ -250,6 +253,7 @@ def _checks() -> dict[str, dict[str, list[str]]]:
     return {
         **{name: {line: [*resumed, "valid"]} for name, line in RUNS.items()},
         "moved": {"train run/config.yaml data.train=sources/story.txt": resumed},
+        "notebook": {"train notebook": resumed},
         "converted": {f"train converted {HELD_OUT} train.device=cpu out=taken": resumed},
         "prepared": {f"preview {keys}": ["ids"] for keys in PREPARED},
         "corpora": {
