@@ -35,7 +35,7 @@ def test_a_second_export_into_a_folder_keeps_the_first_modelfile(tokenizer, chat
     _, second = described(chatml, name="chat.gguf")
     assert (first.name, second.name) == ("Modelfile", "chat.Modelfile")
     assert first.read_text() == text and "FROM ./chat.gguf\n" in second.read_text()
-    assert "chat.Modelfile" in capsys.readouterr().err
+    assert "ollama create NAME -f chat.Modelfile" in capsys.readouterr().err
 
 
 def test_only_an_unedited_modelfile_for_the_same_name_is_replaced(tokenizer, chatml):
@@ -90,6 +90,13 @@ def test_a_template_that_cannot_be_translated_is_left_to_a_newer_ollama(tokenize
 def test_qwen3_names_the_first_ollama_that_runs_it_exactly(chatml, capsys, keys, is_exact):
     text = described(chatml, architecture="qwen3", **keys)[1].read_text()
     assert ("REQUIRES" not in text) == ("0.30.0" not in capsys.readouterr().err) == is_exact
+
+
+def test_a_modernbert_names_the_first_ollama_that_loads_it(tokenizer, capsys):
+    keys = {"modern-bert.pooling_type": "mean"}
+    modelfile = described(tokenizer, architecture="modern-bert", **keys)[1]
+    assert "\nREQUIRES 0.30.0\n" in modelfile.read_text()
+    assert "An older one cannot load a ModernBERT." in capsys.readouterr().err
 
 
 def test_stop_tokens_beyond_the_files_room_are_named(chatml, capsys):

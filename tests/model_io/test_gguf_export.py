@@ -15,7 +15,8 @@ from gguf_support import read_tensors
 from safetensors.torch import load_file, save_file
 
 import pretrainer
-from pretrainer.model_io.gguf import arrays
+from pretrainer.core.files import temporary_name
+from pretrainer.model_io.gguf import arrays, export
 from pretrainer.model_io.gguf.encoding import encode
 
 from support import (
@@ -113,6 +114,34 @@ def test_an_existing_file_is_kept(model):
     Path("out.gguf").write_text("mine")
     assert "already exists" in refused("export", model, "out.gguf")
     assert Path("out.gguf").read_text() == "mine"
+
+
+def test_a_file_that_appears_during_the_export_is_kept(model, monkeypatch):
+    write_file = export.write_file
+
+    def write_while_others_do(*args):
+        assert "Another export is writing out.gguf" in refused("export", model, "out.gguf")
+        Path("out.gguf").write_text("mine")
+        write_file(*args)
+
+    monkeypatch.setattr(export, "write_file", write_while_others_do)
+    with pytest.raises(pretrainer.UserError, match="already exists"):
+        pretrainer.export(model, "out.gguf")
+    assert Path("out.gguf").read_text() == "mine" and files_here() == ["model", "out.gguf"]
+
+
+def test_what_a_killed_export_left_is_deleted_by_the_next_one_to_that_name(model):
+    others = temporary_name("v1.gguf")
+    for name in (temporary_name("v[1].gguf"), ".v[1].gguf.lock", others):
+        Path(name).touch()
+    pretrainer.export(model, "v[1].gguf")
+    assert files_here() == [others, "Modelfile", "model", "v[1].gguf"]
+
+
+def test_a_gguf_file_is_not_taken_for_a_model():
+    Path("f16.gguf").write_bytes(b"GGUF")
+    message = refused("export", "f16.gguf", "q8.gguf", "--quantize", "q8_0")
+    assert "writes but does not read. Name the run" in message
 
 
 def test_a_tokenizer_and_rope_scaling_can_be_supplied(tokenizer):

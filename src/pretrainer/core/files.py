@@ -1,6 +1,7 @@
 """Atomic writes, versioned JSON, checksums, locks and the cache folder."""
 
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -195,7 +196,7 @@ def remove_folder(folder: Path) -> None:
 
 def remove_partial(folder: Path, name: str) -> None:
     """Delete temporary files left by killed writers of `name`. The caller must hold their lock."""
-    for path in folder.glob(f"{PARTIAL}{name}*"):
+    for path in folder.glob(f"{PARTIAL}{glob.escape(name)}*"):
         _delete(path)
 
 

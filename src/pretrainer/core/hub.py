@@ -239,6 +239,11 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
     path = user_path(name)
     if path.is_dir():
         return path
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        raise UserError(
+            f"{name} is a GGUF file, which Pretrainer writes but does not read. Name the run or "
+            "the model that it was exported from."
+        )
     if path.exists():
         raise UserError(f"{name} is a file. Name the folder that holds it.")
     require_hub_name(name)

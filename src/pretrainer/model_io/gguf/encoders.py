@@ -103,7 +103,6 @@ def _add_modernbert(layout: Layout, arch: Architecture, weights: NativeWeights) 
     """Add ModernBERT's pre-norm encoder, which has no biases."""
     size, inner = arch.hidden_size, arch.ffn.intermediate_size
     layout.metadata["rope.freq_base"] = float(arch.positions.rope_base)
-    layout.notes.append("Ollama 0.24 and older cannot load a ModernBERT. Use 0.30 or later.")
     if arch.attention.local_layers:
         _add_local_attention(layout, arch)
 

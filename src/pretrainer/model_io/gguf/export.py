@@ -1,14 +1,16 @@
 """Exports a stored model as one GGUF file, with an Ollama Modelfile beside it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import atomic, user_path, writable_folder
+from pretrainer.core.files import atomic, locked, remove_partial, user_path, writable_folder
 from pretrainer.core.hub import public_model_name
 from pretrainer.model_io.generation_config import read_generation_config
 from pretrainer.model_io.gguf.chat import add_chat
@@ -32,6 +34,28 @@ def _generation_config(source: PretrainedSource) -> Mapping[str, Any]:
     return read_generation_config(source.folder, source.hf_config or {})
 
 
+def _require_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise UserError(f"{path} already exists. Name a new file, or delete it.")
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` on success, unless that name is taken by then.
+
+    A killed export leaves a hidden file of up to the model's size, so the next one deletes it.
+    """
+    lock = path.with_name(f".{path.name}.lock")
+    with locked(lock, f"Another export is writing {path}. Name a new file.", wait=False):
+        try:
+            remove_partial(path.parent, f"{path.name}-")
+            with atomic(path) as temporary:
+                yield temporary
+                _require_new(path)
+        finally:
+            lock.unlink(missing_ok=True)
+
+
 def export_gguf(
     name: str,
     out: str | os.PathLike[str],
@@ -44,8 +68,7 @@ def export_gguf(
     if "://" in os.fspath(out):
         raise UserError("A GGUF file is written to a local disk. Name a path, and upload the file.")
     path = user_path(out)
-    if os.path.lexists(path):
-        raise UserError(f"{path} already exists. Name a new file, or delete it.")
+    _require_new(path)
     weights_name = unrounded_weights(name, "fp32") if file_type == "f32" else name
     source = find_model(weights_name, True, trust_remote_code)
     weights = NativeWeights(source)
@@ -70,7 +93,7 @@ def export_gguf(
     writable_folder(path.absolute().parent, "Name a file in a folder that you can write to.")
     if (cap := arch.head.logit_cap) and not embedding:
         result["logit_cap"] = asdict(replace_cap(arch, layout, cap, tokenizer.start_id or 0))
-    with atomic(path) as temporary:
+    with _new_file(path) as temporary:
         write_file(writer, layout, file_type, temporary)
     modelfile = write_modelfile(path, metadata, tokenizer, source.seq_len)
     notes = [*layout.notes, *differences]

@@ -1,5 +1,6 @@
 """Writes the Ollama `Modelfile` that goes beside a GGUF file."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
@@ -58,7 +59,7 @@ def write_modelfile(
         lines.insert(1, f"REQUIRES {LLAMA_SERVER_VERSION}")
         warn(
             f"in Ollama, this model needs version {LLAMA_SERVER_VERSION} or later. An older one "
-            f"loads it, but {' and '.join(problems)}."
+            f"{' and '.join(problems)}."
         )
     return _write_unused(gguf_path, "\n".join(lines) + "\n")
 
@@ -100,7 +101,7 @@ def _template(
 
 
 def _old_engine_problems(values: Mapping[str, Any], architecture: str) -> list[str]:
-    """Return what Ollama's former engine, which ran Qwen3 and BERT itself, gets wrong in a file."""
+    """Return what an older Ollama, which ran Qwen3 and BERT itself, lacks or gets wrong."""
     problems = []
     if architecture in ("qwen3", "qwen3moe"):
         if (values[_KEYS.MODEL], values.get(_KEYS.PRE)) != ("gpt2", "qwen2"):
@@ -109,6 +110,8 @@ def _old_engine_problems(values: Mapping[str, Any], architecture: str) -> list[s
             problems.append("leaves out the attention factor of YaRN")
     if architecture == "bert" and values[_KEYS.MODEL] == "bert":
         problems.append("gives other tokens to accents, symbols and punctuation outside ASCII")
+    if architecture == "modern-bert":
+        problems.append("cannot load a ModernBERT")
     return problems
 
 
@@ -134,5 +137,8 @@ def _write_unused(gguf_path: Path, body: str) -> Path:
     path = next(path for path in map(gguf_path.with_name, names) if _is_free(path, body))
     write_text(path, _with_header(body))
     if path.name != "Modelfile":
-        warn(f"{path.with_name('Modelfile')} is kept as it is. This model's is {path}.")
+        warn(
+            f"{path.with_name('Modelfile')} is edited or belongs to another model, so it is kept. "
+            f"For this model, run: ollama create NAME -f {shlex.quote(str(path))}"
+        )
     return path

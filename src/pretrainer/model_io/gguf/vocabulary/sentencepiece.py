@@ -211,7 +211,8 @@ def convert_unigram(spec: Spec, vocabulary: Vocabulary) -> None:
     model, options = spec["model"], _read_options(spec, vocabulary)
     if model.get("byte_fallback") or model.get("unk_id") is None:
         raise unsupported(
-            "llama.cpp's Unigram has no byte fallback, and needs an unknown token", _TRAINING_FIX
+            "llama.cpp's Unigram has no byte fallback, and needs an unknown token",
+            f"{_TRAINING_FIX} A Unigram model with that library's default options also works.",
         )
     if options.merges_spaces and not options.adds_prefix:
         raise unsupported("it merges spaces but adds none before a text, and llama.cpp always does")

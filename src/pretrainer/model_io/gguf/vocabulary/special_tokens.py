@@ -14,7 +14,8 @@ def assign_roles(tokenizer: Tokenizer, vocabulary: Vocabulary, embeds: bool) -> 
         raise unsupported("it puts several special tokens before or after a text, not just one")
     if vocabulary.model == "bert" and not (before and after):
         raise unsupported(
-            "llama.cpp's WordPiece always puts a text between CLS and SEP, and this model does not"
+            "it is a WordPiece tokenizer, for which llama.cpp always puts a text between CLS and "
+            "SEP, and this model's texts are not"
         )
     ids = {role: tokenizer.special_ids.get(role) for role in ("unk", "pad", "sep", "mask")}
     ids["bos"] = before[0] if before else tokenizer.start_id
