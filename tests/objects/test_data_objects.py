@@ -283,6 +283,8 @@ def test_lists_of_paths_stay_paths(paths, no_network):
         [f"{URL} is where I found it, and it was good.", "Is it /** or *?"],
         [URL, "books", "README.md", "hf://owner/name", "*", *stories(30)],
         [f"review {number}" for number in range(30)],
+        [f"http://127.0.0.1:9/{number} look at this #bird" for number in range(30)],
+        [f"look at this http://127.0.0.1:9/{number}.html" for number in range(5)],
         ["x" * 5000, "a b c d e f g h i"],
     ],
 )
@@ -327,6 +329,7 @@ def test_only_python_lists_may_be_texts_and_absent_folders_may_be_planned():
         (lambda: set(TEXTS), "has no fixed order"),
         (lambda: dataset().select([]), "the Dataset has no rows"),
         (lambda: pandas.DataFrame({"text": []}), "the DataFrame has no rows"),
+        (lambda: [{"input_ids": [1, 2]}], "Set objective=tokenized"),
         (lambda: {"text": TEXTS}, "Pass columns as a DataFrame"),
         (lambda: [{"path": "a.txt", "wieght": 2}], "Did you mean data.train.0.weight"),
         (lambda: [{"file": "a.txt"}], "data.train.0.file: unknown key"),
@@ -349,6 +352,39 @@ def test_mistakes_get_a_message_and_leave_nothing_behind(make, message, tokens, 
 def test_data_in_place_of_the_config_is_refused():
     with pytest.raises(UserError, match="A DataFrame is not a config"):
         pretrainer.train(pandas.DataFrame({"text": TEXTS}))
+
+
+def test_an_object_in_place_of_a_section_or_an_override_is_refused():
+    with pytest.raises(UserError, match=r"not a list\. Pass it as data\.train"):
+        pretrainer.train({"data": TEXTS})
+    with pytest.raises(UserError, match=r"Pass it as model\.path"):
+        pretrainer.Config(model=object())
+    with pytest.raises(UserError, match="a key=value string, not a dict"):
+        pretrainer.train("demo", {"data.train": TEXTS})
+
+
+def test_overrides_need_no_config_before_them(monkeypatch):
+    monkeypatch.setattr("pretrainer.training.sweep.train_all_folds", lambda config, _: config)
+    config = pretrainer.finetune("classifier_cv", "data.folds=2", "data.train=a.tsv", "out=run")
+    assert config.data.folds == 2
+    assert load_config("out=run", data=False).out == "run"
+    Path("lr=1.yaml").write_text("out: other")
+    assert load_config("lr=1.yaml", data=False).out == "other"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pandas.DataFrame({"text": TEXTS}), "not a DataFrame. Pass one column"),
+        (lambda: {"text": TEXTS}, "not a dict. Pass one column"),
+        (lambda: dataset(), "not a Dataset. Pass one column"),
+        (lambda: pandas.Series(["a", float("nan")]), "Text 2 is nan, not a string"),
+        (lambda: None, "Text 1 is None"),
+    ],
+)
+def test_embed_takes_only_strings(make, message):
+    with pytest.raises(UserError, match=message):
+        pretrainer.embed("model", make())
 
 
 def test_a_tokenizer_is_trained_on_objects_as_on_files():

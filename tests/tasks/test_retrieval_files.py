@@ -132,6 +132,25 @@ def test_ids_are_not_taken_for_texts():
         read("data.tsv")
 
 
+@pytest.mark.parametrize(
+    "header", ["Questions,Answers", "Q,A", "問題,答案", "问题,回答", "title,body", "title,text"]
+)
+def test_the_header_of_a_short_faq_is_recognized(header):
+    Path("faq.csv").write_text(f"{header}\n{Q},{P}\n", encoding="utf-8")
+    assert read("faq.csv") == [(Q, P, [])]
+
+
+def test_numeric_ids_and_categories_in_a_table_are_not_taken_for_passages():
+    Path("ids.csv").write_text("query,positive\n" + "".join(f"{Q},{n}\n" for n in range(9)))
+    with pytest.raises(UserError, match="look like ids"):
+        read("ids.csv")
+    assert len(read("ids.csv", pair_field="positive")) == 9
+    rows = (f"{Q} {n}\t{P} {n}\tOrders and returns\n" for n in range(9))
+    Path("faq.tsv").write_text("".join(rows))
+    with pytest.raises(UserError, match=r"data.columns=\[query, positive, other2\]"):
+        read("faq.tsv")
+
+
 def test_drcd_reads_with_no_keys():
     pairs = read(shared("data/tasks/drcd/dev.json"))
     assert (len(pairs), len({passage for _, passage, _ in pairs})) == (467, 128)

@@ -1,7 +1,7 @@
 """Generating text, chatting, filling masks and computing embeddings with a trained model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
@@ -19,10 +19,19 @@ MAX_REPLY_TOKENS = 512  # the default max_new_tokens of `chat`
 
 
 def check_texts(given: str | Sequence[str]) -> list[str]:
-    """Return one or more texts as a list, rejecting an empty list and badly decoded text."""
+    """Return one or more texts as a list, rejecting other values and badly decoded text."""
     from pretrainer.data.io.text_stream import find_damage
 
-    texts = [given] if isinstance(given, str) else list(given)
+    # Iterating over a DataFrame or a mapping would give the names of its columns.
+    is_table = any(hasattr(type(given), name) for name in ("column_names", "columns"))
+    if is_table or isinstance(given, Mapping):
+        raise UserError(
+            f"Expected texts, not a {type(given).__name__}. Pass one column, as in data['text']."
+        )
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise UserError(f"Text {number} is {text!r:.60}, not a string. Correct or remove it.")
     if not texts or any(map(find_damage, texts)):
         raise UserError("Give at least one text, in your terminal's encoding.")
     return texts

@@ -57,8 +57,11 @@ def finetune(
     from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
     from pretrainer.parallel.launchers import report_error_once
     from pretrainer.training import sweep
+    from pretrainer.training.load_config import is_override
     from pretrainer.training.objects import store_grid
 
+    if is_override(config):  # it must come after the task's defaults
+        config, overrides = None, (str(config), *overrides)
     with report_error_once():
         task, defaults, grid = sweep.expand_task_alias(task, grid)
         if task not in (*ALIASES, *OBJECTIVES.names()):

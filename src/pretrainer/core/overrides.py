@@ -176,6 +176,11 @@ def from_mapping(source: object) -> dict[str, Any]:
 
 def parse_override(argument: str) -> tuple[str, Any]:
     """Split a `key=value` argument into its key and its parsed value."""
+    if not isinstance(argument, str):
+        raise UserError(
+            f"An override is a key=value string, not a {type(argument).__name__}. Put other "
+            "values in the config, which is the first argument, as in {'data.train': dataset}."
+        )
     key, equals, text = argument.partition("=")
     if not equals or not key:
         raise UserError(

@@ -1,6 +1,7 @@
 """Loads a config from a recipe, a YAML file, a run or a mapping, with `key=value` overrides."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,12 +51,21 @@ def _read_source(source: str) -> dict[str, Any]:
     return settings
 
 
+def is_override(source: object) -> bool:
+    """Return whether a config argument is the first `key=value` override, and not a source."""
+    if not isinstance(source, str) or not re.match(r"[\w.]+=", source):
+        return False
+    return not os.path.exists(source)
+
+
 def load_config(
     source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
 ) -> Config:
     """Build a config from `source` and `key=value` overrides. `data` requires `data.train`."""
     settings: dict[str, Any] = {}
-    if isinstance(source, str | os.PathLike):
+    if is_override(source):
+        overrides = [str(source), *overrides]
+    elif isinstance(source, str | os.PathLike):
         settings = _read_source(os.fspath(source))
     elif source is not None:
         if isinstance(source, Config):  # its defaults must not override a Trainer run's arguments

@@ -9,14 +9,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrainer.core.config import Section
+from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic_folder, cache_folder, remove_partial
-from pretrainer.core.objects import CACHE_FOLDER, entry_key, is_reference, object_folder
+from pretrainer.core.objects import (
+    CACHE_FOLDER,
+    entry_key,
+    is_dataset_dict,
+    is_reference,
+    object_folder,
+)
 from pretrainer.core.overrides import from_mapping
 from pretrainer.core.run_files import OBJECTS
 from pretrainer.data.objects.corpora import store_data_section
 from pretrainer.data.objects.store import link_files, restore_object
 
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
+_OBJECT_KEYS = {"data": "train", "model": "path", **dict.fromkeys(_TOKENIZERS, "path")}
 
 
 def _object_at(settings: Mapping[str, Any], section: str) -> Any:
@@ -31,6 +40,13 @@ def store_objects(settings: Mapping[str, Any], must_exist: bool = True) -> dict[
 
     `must_exist` is false where the data files may be absent.
     """
+    for section, key in _OBJECT_KEYS.items():
+        value = settings.get(section)
+        if is_dataset_dict(value) or not isinstance(value, Mapping | Section | str | None):
+            raise UserError(
+                f"{section}: expected a mapping of settings, not a {type(value).__name__}. "
+                f"Pass it as {section}.{key}."
+            )
     stored = dict(settings)
     if isinstance(data := settings.get("data"), Mapping):
         stored["data"] = store_data_section(data, must_exist)

@@ -42,6 +42,11 @@ def choose_field(
         )
     if len(string_fields) == len(names) == 1:
         return string_fields[0]
+    if "input_ids" in names and not string_fields:
+        raise NotData(
+            f"{place}: the records hold token ids and no text. Set objective=tokenized to train on "
+            "input_ids, or pass the texts."
+        )
     raise NotData(
         f"{place}: cannot tell which field holds the text among {list(names)[:20]}. "
         "Name it with data.text_field."

@@ -30,6 +30,7 @@ _DATA_FIELDS = {
     *("messages", "conversations", "caption", "transcript", "transcription", "image", "audio"),
 } - {"source", "src", "input"}  # these three may be a misnamed `path`
 _URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://")
+_WEB_LINK = re.compile(r"https?://\S*")
 _SEPARATOR = re.compile(r"[/\\]")
 # Scripts that are written without spaces: Thai to Myanmar, Khmer, kana and Chinese characters.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
@@ -43,7 +44,8 @@ def _may_be_path(text: str) -> bool:
 def is_file_name(text: object) -> bool:
     """Return whether a value is a path object, or a string with a data file's extension."""
     if isinstance(text, str):
-        return _may_be_path(text) and extension_of(text) in _EXTENSIONS
+        ends_in_link = bool(re.search(r"\shttps?://\S*\Z", text))
+        return _may_be_path(text) and extension_of(text) in _EXTENSIONS and not ends_in_link
     return isinstance(text, os.PathLike)
 
 
@@ -90,6 +92,7 @@ def _is_text(text: str, list_length: int) -> bool:
     """Return whether a string reads as text. The longer its list, the fewer words it needs."""
     if _looks_like_path(text):
         return False
+    text = _WEB_LINK.sub("link", text)  # its slashes are no sign of a path
     if _is_prose(text):
         return True
     min_words = 2 if list_length > MAX_SHORT_LIST else 4

@@ -97,7 +97,11 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
         fetch_more(resolved, folder, [METADATA_FILE, f"{TARGET_FOLDER}*"])
     if not weights:
         return folder
-    fetch_more(resolved, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
+    try:
+        fetch_more(resolved, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
+    except UserError:  # `transformers` caches neither file, and the model works without them
+        fetch_more(resolved, folder, ["config.json", *MODULE_FILES])
+        warn(f"cannot download the model card and licence of {name}, so no export will have them.")
     for single_file, index in (SAFE, PICKLED):
         files = [single_file, *listed_shards(folder / index)]
         fetch_more(resolved, folder, ["config.json", *map(glob.escape, files)])

@@ -116,7 +116,10 @@ def _copy_from_origin(model: Any, folder: Path, with_tokenizer: bool) -> None:
     """
     patterns = [*_OTHER_FILES, *(_TOKENIZER_FILES if with_tokenizer else ())]
     with suppress(PretrainerError):  # a missing tokenizer is reported when it is needed
-        origin = _origin_folder(model, patterns)
+        try:
+            origin = _origin_folder(model, patterns)
+        except UserError:  # without the Hub, use the files that `transformers` has cached
+            origin = _origin_folder(model, [])
         config = read_config(origin)
         if config.get("model_type") != model.config.model_type:
             return

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pretrainer.core.errors import BadRecord, UserError
-from pretrainer.data.io.columns import normalize_name
+from pretrainer.data.io.columns import MIN_SAMPLE_ROWS, normalize_name
 from pretrainer.data.io.record_filter import unused_field_error
 from pretrainer.data.readers.base import Candidate, content_digest
 from pretrainer.data.readers.tabular import normalize_label
@@ -24,11 +24,11 @@ NO_PASSAGE = 0  # in place of the id of an item's relevant passage, if it has no
 
 _COLUMNS = {
     "text_field": "query question anchor queries questions query_text question_text text_a "
-    "sentence1 question1 sent0 text1 premise",
+    "sentence1 question1 sent0 text1 premise q 問題 问题 質問",
     "pair_field": "positive positives pos positive_passages positive_passage positive_ctxs "
     "positive_context positive_document positive_text pos_text pos_doc positive_1 passage passages "
     "context contexts document documents doc docs paragraph passage_text document_text answer "
-    "text_b sentence2 question2 sent1 text2 hypothesis response text content",
+    "text_b sentence2 question2 sent1 text2 hypothesis response text content body 答案 回答",
     "label_field": "label labels relevance relevant is_relevant score scores",
     "id": "id query_id qid idx index",
     "short_answers": "answers",  # of SQuAD and DPR, which only say whether there is an answer
@@ -128,6 +128,22 @@ def _item(place: str, query: str, positive: str | None, negatives: Sequence[str]
     return Item(place, texts, {"pair": pair, "texts": texts})
 
 
+def _refuse_ids(reader: TaskReader, passages: Sequence[str], place: str) -> None:
+    """Raise an error if a file begins with passages that are all numbers, as ids in a CSV are."""
+    state = reader.file_state
+    if reader.reading.pair_field != "auto" or state.get("has_words"):
+        return
+    if not all(passage.isdecimal() for passage in passages if passage):
+        state["has_words"] = True
+    elif any(passages):
+        state["numbers"] = state.get("numbers", 0) + 1
+        if state["numbers"] == MIN_SAMPLE_ROWS:
+            raise UserError(
+                f"{place}: the passages so far are all numbers, which look like ids. Replace them "
+                "with their texts, or name their field with data.pair_field if they are the texts."
+            )
+
+
 def _parse_record(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
     query = require_text(record["text_field"], "the query", blank=True).strip()
     passages = _passages(reader, record["pair_field"])
@@ -146,6 +162,7 @@ def _parse_record(reader: TaskReader, record: Record, place: str) -> Iterator[It
     if not (query and (any(passages) or negatives)):
         reader.skips.skip("empty", place)
         return
+    _refuse_ids(reader, passages, place)
     label_name = reader.file_state.get("label_name")
     if label_name and "label_field" not in record:
         raise BadRecord("missing field", f"the record has no field {label_name!r}. Add it")
@@ -169,7 +186,10 @@ def _flatten(place: str, record: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _guess_columns(sample: list[list[str]]) -> list[str] | None:
-    """Name a query, a passage and negatives, or a last column of labels. Ids are not guessed."""
+    """Name a query, a passage and negatives, or a last column of labels.
+
+    Return None if a column looks like ids or categories.
+    """
     names = ["query", "positive", *(f"negative_{n}" for n in range(1, max(map(len, sample)) - 1))]
     columns = [[row[n].strip() for row in sample if n < len(row)] for n in range(len(names))]
     last = [cell for cell in columns[-1] if cell]
@@ -179,6 +199,9 @@ def _guess_columns(sample: list[list[str]]) -> list[str] | None:
         words = [cell for cell in cells if cell.isascii() and " " not in cell]
         has_digits = sum(any(map(str.isdigit, cell)) for cell in words) > len(cells) / 2
         if name != "label" and (has_digits or (name != "query" and len(words) == len(cells))):
+            return None
+        is_category = len(cells) >= MIN_SAMPLE_ROWS and 4 * len(set(cells) - {""}) <= len(cells)
+        if name.startswith("negative") and is_category and max(map(len, cells)) <= 40:
             return None
     return names
 
@@ -202,7 +225,11 @@ class RetrievalReader(TaskReader):
 
     def _usual_columns(self, names: Sequence[str]) -> dict[str, str]:
         usual = dict(_COLUMNS)
-        for name in map(normalize_name, names):
+        normalized = list(map(normalize_name, names))
+        # These two names mean a passage only where nothing else does.
+        if not set(normalized).intersection(usual["pair_field"].split()):
+            usual["pair_field"] += " a answers" if "q" in normalized else " answers"
+        for name in normalized:
             if NEGATIVES.fullmatch(name):
                 usual[f"negative {name}"] = name
             elif _MORE_POSITIVES.fullmatch(name):
