@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from pretrainer.tokenization.chat import Chat, with_template
 from pretrainer.tokenization.chat_replies import ReplyFinder
@@ -378,3 +378,25 @@ def test_a_system_field_is_used_by_sft_and_dpo():
         data = write_jsonl(f"{name}.jsonl", [record])
         args = [f"objective={name}", f"data.train={data}", "data.seq_len=400"]
         assert "system\nBe brief." in succeed("preview", *args)["examples"][0]["text"]
+
+
+@pytest.mark.integration
+def test_a_short_context_grows_to_fit_the_conversations(trained):
+    chats = [{"prompt": text, "completion": text} for text in stories(40)]
+    data = write_jsonl("chats.jsonl", chats)
+    args = ["train", f"model.path={trained}", "objective=sft", f"data.train={data}"]
+    args += ["train.steps=2", "train.batch_size=2"]
+    begun = command(*args, "out=run", "train.stop_at=1")
+    assert begun.status == 0 and "context of 32 tokens" in begun.err, begun.err
+    assert succeed(*args, "out=run")["resumed_from"] == 1
+
+    base, config = (AutoConfig.from_pretrained(Path(x, "model")) for x in (trained, "run"))
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    turns = [[("user", text), ("assistant", text)] for text in stories(40)]
+    messages = [[{"role": role, "content": text} for role, text in x] for x in turns]
+    longest = max(map(len, tokenizer.apply_chat_template(messages, return_dict=False)))
+    assert longest <= config.max_position_embeddings < 2 * longest
+    growth = (config.max_position_embeddings / 32) ** (config.head_dim / (config.head_dim - 2))
+    theta = base.rope_parameters["rope_theta"] * growth
+    assert config.rope_parameters == {"rope_type": "default", "rope_theta": pytest.approx(theta)}
+    assert "data.long_records" in refused(*args, "out=kept", "model.max_positions=32")

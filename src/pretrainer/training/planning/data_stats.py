@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 from pretrainer.core.config import value_or
@@ -15,9 +15,12 @@ from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.models.costs import Workload
 from pretrainer.models.requirements import ModelRequirements, require_modality
 from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.objectives.common.chat import input_lengths
+from pretrainer.objectives.common.lengths import fitting_length
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.objectives.s2t import STRIDE
+from pretrainer.objectives.sft import ChatTuning
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData, objective_class
 from pretrainer.training.inputs.processor import choose_patches
@@ -64,6 +67,7 @@ class DataStats:
     auto_seq_len: Callable[[int], int]  # the objective's length, given a causal model's
     base: PretrainedSource | None = None  # the pretrained model to start from
     base_vocab_size: int | None = None  # of the tokenizer that `base` was trained with
+    chat_length: Callable[[], int] | None = None  # for `sft`: what fits nearly all conversations
 
 
 def measure_data(config: Config, data: PreparedData) -> DataStats:
@@ -76,7 +80,10 @@ def measure_data(config: Config, data: PreparedData) -> DataStats:
         return objective_class(config).auto_seq_len(default, data.datasets)
 
     vocab_size = data.processor.vocab_size
-    return DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)
+    stats = DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)
+    if issubclass(objective_class(config), ChatTuning):
+        return replace(stats, chat_length=partial(fitting_length, data.datasets, 0, input_lengths))
+    return stats
 
 
 def find_base_without_weights(config: Config) -> PretrainedSource | None:

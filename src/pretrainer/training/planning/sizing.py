@@ -16,6 +16,8 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, apply_position_keys, compose
 from pretrainer.models.document_isolation import can_isolate
 from pretrainer.models.families.sizes import MODEL_SIZES
+from pretrainer.nn.config import RopeScaling
+from pretrainer.objectives.common.chat import MAX_AUTO_CHAT_LEN
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.tasks.base import Task
@@ -209,6 +211,32 @@ def _with_task_defaults(config: Config) -> Config:
     return config.replace(train=train, optim=optim)
 
 
+def _with_room_for_chats(config: Config, stats: DataStats) -> Config:
+    """Extend a base model's short context, if too many of the conversations would not fit it.
+
+    A short pre-training run has a context of a few hundred tokens. NTK scaling only changes the
+    base of RoPE, so every runtime serves the result exactly.
+    """
+    model, data = config.model, config.data
+    user_decides = model.rope_scaling or model.rope_base or model.max_positions
+    if user_decides or (data.seq_len, data.long_records) != ("auto", "auto") or data.version == 1:
+        return config
+    if not stats.base or not stats.chat_length:
+        return config
+    arch = stats.base.arch
+    if arch.hf_model or arch.positions.kinds != ("rotary",) or arch.positions.rope_scaling:
+        return config
+    factor = math.ceil(min(stats.chat_length(), MAX_AUTO_CHAT_LEN) / arch.max_positions)
+    if factor == 1:
+        return config
+    notice(
+        f"The conversations are longer than the model's context of {arch.max_positions:,} tokens, "
+        f"so it grows to {factor * arch.max_positions:,} with "
+        f"'model.rope_scaling={{type: ntk, factor: {factor}}}'."
+    )
+    return config.replace(model=model.replace(rope_scaling=RopeScaling(type="ntk", factor=factor)))
+
+
 def _auto_isolate_documents(config: Config, arch: Architecture, examples: ExampleStats) -> bool:
     if config.train.take_over or config.data.version == 1:
         return False  # the run that is being continued had no isolation
@@ -217,7 +245,7 @@ def _auto_isolate_documents(config: Config, arch: Architecture, examples: Exampl
 
 def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     """Fill in every `auto` key that affects what a new run learns."""
-    config = _with_task_defaults(config)
+    config = _with_room_for_chats(_with_task_defaults(config), stats)
     sizer = _Sizer(config, stats, hardware)
     arch = sizer.architecture()
     if config.data.isolate_documents == "auto":
