@@ -154,11 +154,9 @@ def bits(tensor):
 def assert_equal(actual, expected):
     """Assert that two nested values are equal in type, in order and bit for bit."""
     if isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.shape, bits(actual)) == (
-            expected.dtype,
-            expected.shape,
-            bits(expected),
-        )
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        is_same = bits(actual) == bits(expected)  # pytest would take minutes to diff these bytes
+        assert is_same, f"{actual} != {expected}"
     elif isinstance(expected, np.ndarray):
         native = expected.astype(expected.dtype.newbyteorder("="))
         assert (actual.dtype, actual.shape) == (native.dtype, native.shape)

@@ -211,7 +211,7 @@ def test_an_export_and_further_pretraining_keep_the_modules(with_dense, corpus):
 
 
 def test_a_released_simcse_export_keeps_its_vectors(simcse):
-    """Pretrainer 0.2 wrote only the pooling, so its vectors were neither normalised nor cut."""
+    """Pretrainer 0.1 wrote only the pooling, so its vectors were neither normalised nor cut."""
     shutil.copytree(simcse / "model", "old")
     listed = Path("old/modules.json")
     listed.write_text(json.dumps(json.loads(listed.read_text())[:2]))

@@ -1,7 +1,6 @@
 """The default causal model is a plain Qwen3. Loaded models and stored runs stay as they are."""
 
 import json
-import shutil
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,14 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
 
 import pretrainer
 from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.mapping.hf_config import class_name, to_hf_config, why_no_hf_class
 from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.families import FROM_SCRATCH
+from pretrainer.models.init import arch_for_pretrained_embeddings
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.objectives.base import Objective
 from pretrainer.tokenization import tokenizer as tokenizer_module
@@ -28,7 +29,6 @@ from support import (
     assert_same_run,
     corpus_for,
     logits,
-    random_hf_model,
     random_model,
     stories,
     succeed,
@@ -104,16 +104,23 @@ def test_a_logit_cap_needs_a_head_over_the_vocabulary():
         compose(ModelConfig(logit_cap=30), classifier, 2, 64)
 
 
+def arch_to_continue(folder):
+    source = find_model(str(folder))
+    return arch_for_pretrained_embeddings(source.arch, *open_weights(source))
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_qwen3_from_elsewhere_keeps_the_usual_learning_rates(tied):
-    random_hf_model("qwen3", "base", head_dim=8, tie_word_embeddings=tied)
-    assert find_model("base").arch.init == "normal"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 96}
+    Qwen3ForCausalLM(Qwen3Config(tie_word_embeddings=tied, **sizes)).save_pretrained("base")
+    assert arch_to_continue("base").init == "normal"
 
 
 @pytest.mark.integration
-def test_an_export_keeps_the_learning_rates_of_its_initialisation(trained):
-    folder = shutil.copytree(trained / "model", "copy")
-    arch = find_model(folder).arch
+def test_a_default_model_keeps_its_learning_rates_when_transformers_saves_it_again(trained):
+    Qwen3ForCausalLM.from_pretrained(trained / "model").save_pretrained("copy")
+    arch = arch_to_continue("copy")
     assert (arch.family, arch.init, arch.embedding_std) == ("qwen3", "zero_output", 0.3)
 
 

@@ -11,7 +11,16 @@ from transformers import Trainer, TrainingArguments
 
 import pretrainer
 
-from support import command, random_hf_model, refused, shared, step_lines, succeed, write_jsonl
+from support import (
+    command,
+    random_hf_model,
+    refused,
+    shared,
+    step_lines,
+    succeed,
+    thorough,
+    write_jsonl,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -72,7 +81,7 @@ def test_training_arguments_are_taken_over_and_lost_state_is_reported(corpus):
     assert succeed("train", *args, "train.stop_at=123")["resumed_from"] == 122
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2", "olmo2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo2", *thorough("qwen2")])
 def test_a_continued_checkpoint_matches_the_current_transformers_trainer(family, tokenizer):
     no_dropout = (
         dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}

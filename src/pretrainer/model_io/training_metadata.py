@@ -34,7 +34,6 @@ def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]
         "config_sha256": None if arch.hf_model else file_digest(folder / "config.json"),
         "weights_sha256": _digests(folder, sorted(path.name for path in folder.glob(WEIGHTS))),
         "first_new_token": arch.finetuning.first_new_token,
-        "init": arch.init,
         "training": dict(training),
     }
     write_versioned(folder / METADATA_FILE, "model", METADATA_VERSION, content)

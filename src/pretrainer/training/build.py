@@ -147,7 +147,10 @@ def _initialize_model(
         return from_scratch(run.arch, mesh, precision, seed, bias)
     if comm.is_main and schema_of(objective.layout).is_chat:
         require_trained_stop_token(data.base, run.arch, data.processor.input_tokenizer)
-    parallel_model = from_pretrained(data.base, run.arch, mesh, precision, seed, bias, comm)
+    arch = run.arch
+    if run.config.train.take_over:  # the Trainer gives all weights the same learning rate
+        arch = arch.with_settings(init="normal")
+    parallel_model = from_pretrained(data.base, arch, mesh, precision, seed, bias, comm)
     print_head_changes(data.base, parallel_model.arch)
     return parallel_model
 

@@ -112,7 +112,7 @@ class PretrainedSource:
             files, tokenizer_folder = self.inheritance.sentence_files, self.folder / store.TOKENIZER
         else:
             files, tokenizer_folder = read_sentence_configs(self.folder), self.folder
-        if not files:  # Pretrainer 0.2 wrote none for a model without a `transformers` class
+        if not files:  # Pretrainer 0.1 wrote none for a model without a `transformers` class
             pooling = self.training.get("objective", {}).get("pooling")
             return SentenceSettings(pooling) if pooling else None
         path = tokenizer_folder / "tokenizer_config.json"
@@ -273,8 +273,9 @@ def find_model(
     arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))
     if training.get("objective", {}).get("pooling"):  # tied embeddings only look like a head
         arch = arch.with_settings(targets=())
-    if metadata.get("init") == "zero_output" and not arch.hf_model:
-        arch = arch.with_settings(**FROM_SCRATCH[arch.family])  # its weights keep their rates
+    if not arch.hf_model and not arch.head.tied:
+        # Training undoes this if the embeddings turn out to have the usual, smaller scale.
+        arch = arch.with_settings(**FROM_SCRATCH[arch.family])
     checked = bool(arch.hf_model) or metadata.get("config_sha256") == file_digest(config_path)
     return PretrainedSource(
         name,

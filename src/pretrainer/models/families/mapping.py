@@ -88,7 +88,8 @@ class Family:
     hf: HFMapping | None = None  # None if `transformers` has no equivalent
     modality: Modality | None = None  # set if the family accepts only this kind of input
     needs_pad_token: bool = False  # the HF class counts positions from the pad token's id
-    # More settings for a new model, which affect only training. One from elsewhere lacks them.
+    # More settings for a new model, which affect only training. A loaded model gets them only if
+    # its embeddings are as large as these would make them.
     from_scratch: Values = field(default_factory=dict)
 
 
