@@ -110,8 +110,10 @@ def test_a_vqgan_trained_with_a_discriminator_reconstructs_new_images(monkeypatc
 
 @pytest.mark.integration
 def test_dalle_generates_images_from_prompts_and_captions_from_images():
-    args = ["objective={name: dalle, caption_rate: 0.4}", "train.steps=300", "train.batch_size=8"]
-    train(corpus_for("dalle", 240), "run", *args, "model.dropout=0", "data.seq_len=auto")
+    args = ["objective={name: dalle, caption_rate: 0.4}", "train.steps=200", "train.batch_size=16"]
+    # With fewer images it memorises their noise, and rounding decides which figure it draws.
+    args += ["model.width=64", "model.dropout=0", "data.seq_len=auto"]
+    train(corpus_for("dalle", 1080), "run", *args)
     prompts = [f"a {colour} square" for colour in COLOURS]
     drawn = succeed("generate", "run", *prompts, "--out=drawn", "--temperature=0")["images"]
     for path, colour in zip(drawn, COLOURS.values(), strict=True):
