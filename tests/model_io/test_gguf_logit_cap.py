@@ -35,6 +35,10 @@ def divergence(exact, approximate):
     ("family", "settings"),
     [
         ("nanochat", {"final_logit_softcapping": None, "attention_bias": True} | rope("linear")),
+        (
+            "nanochat",
+            {"final_logit_softcapping": None} | rope("yarn", original_max_position_embeddings=16),
+        ),
         ("qwen3", {"head_dim": 16} | rope("yarn", original_max_position_embeddings=16)),
         (
             "llama",

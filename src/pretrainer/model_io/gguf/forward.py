@@ -9,6 +9,7 @@ import numpy as np
 
 from pretrainer.model_io.gguf.decoders import HEAD
 from pretrainer.model_io.gguf.layout import Layout
+from pretrainer.model_io.gguf.rope import yarn_attention_factor
 from pretrainer.model_io.gguf.runtimes import choose_runtime
 from pretrainer.models.architecture import Architecture
 
@@ -27,7 +28,7 @@ def _rotations(arch: Architecture, layout: Layout, length: int) -> np.ndarray:
         first = max(math.floor(len(pairs) * math.log(turns / scaling.beta_fast, base)), 0)
         last = math.ceil(len(pairs) * math.log(turns / scaling.beta_slow, base))
         frequencies *= np.interp(pairs, (first, last), (1, 1 / scaling.factor))
-        magnitude = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
+        magnitude = yarn_attention_factor(scaling, arch.attention)
     return (magnitude * np.exp(1j * np.outer(range(length), frequencies))).astype(np.complex64)
 
 

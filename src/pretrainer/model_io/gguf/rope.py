@@ -20,6 +20,17 @@ def _llama3_factors(scaling: RopeScaling, head_dim: int, base: float) -> np.ndar
     return 1 / np.interp(turns, bounds, (1 / scaling.factor, 1))
 
 
+def _usual_attention_factor(scaling: RopeScaling) -> float:
+    return 1 + 0.1 * math.log(scaling.factor)
+
+
+def yarn_attention_factor(scaling: RopeScaling, attention: AttentionConfig) -> float:
+    """Return the number by which YaRN in effect multiplies the queries and the keys."""
+    if attention.qk_norm and not attention.qk_norm_weight:
+        return 1.0  # this norm comes after the rotation, and so undoes any factor
+    return scaling.attention_factor or _usual_attention_factor(scaling)
+
+
 def _add_yarn(layout: Layout, scaling: RopeScaling, attention: AttentionConfig) -> None:
     for key in ("beta_fast", "beta_slow", "truncate"):
         if getattr(scaling, key) != RopeScaling.model_fields[key].default:
@@ -29,11 +40,10 @@ def _add_yarn(layout: Layout, scaling: RopeScaling, attention: AttentionConfig) 
         "rope.scaling.factor": float(scaling.factor),
         "rope.scaling.original_context_length": scaling.original_max_position_embeddings or 0,
     }
-    factor = scaling.attention_factor
-    if attention.qk_norm and not attention.qk_norm_weight:
-        factor = 1.0  # this norm comes after the rotation, and so undoes any factor
-    if factor:  # llama.cpp multiplies the stored number with YaRN's usual factor
-        layout.metadata["rope.scaling.attn_factor"] = factor / (1 + 0.1 * math.log(scaling.factor))
+    # llama.cpp multiplies the stored number with YaRN's usual factor.
+    factor, usual = yarn_attention_factor(scaling, attention), _usual_attention_factor(scaling)
+    if factor != usual:
+        layout.metadata["rope.scaling.attn_factor"] = factor / usual
 
 
 def add_rope(layout: Layout, arch: Architecture) -> None:
