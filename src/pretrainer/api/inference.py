@@ -20,11 +20,11 @@ MAX_REPLY_TOKENS = 512  # the default max_new_tokens of `chat`
 
 def check_texts(given: str | Sequence[str]) -> list[str]:
     """Return one or more texts as a list, rejecting other values and badly decoded text."""
+    from pretrainer.core.objects import has_columns
     from pretrainer.data.io.text_stream import find_damage
 
     # Iterating over a DataFrame or a mapping would give the names of its columns.
-    is_table = any(hasattr(type(given), name) for name in ("column_names", "columns"))
-    if is_table or isinstance(given, Mapping):
+    if has_columns(given) or isinstance(given, Mapping):
         raise UserError(
             f"Expected texts, not a {type(given).__name__}. Pass one column, as in data['text']."
         )

@@ -30,6 +30,11 @@ def is_dataset_dict(value: object) -> bool:
     return is_instance(value, "datasets", "DatasetDict", "IterableDatasetDict")
 
 
+def has_columns(value: object) -> bool:
+    """Return whether a value is a DataFrame, a dataset or an Arrow table."""
+    return any(hasattr(type(value), name) for name in ("column_names", "columns"))
+
+
 def is_reference(path: object) -> bool:
     return isinstance(path, str) and path.startswith(SCHEME)
 

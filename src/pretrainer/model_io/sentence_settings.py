@@ -17,6 +17,7 @@ T = TypeVar("T")
 MODULES = "modules.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
+PASSAGE_PROMPTS = ("document", "passage", "corpus")  # their names, in order of precedence
 POOLING_FLAGS: dict[Pooling, str] = {
     "first": "pooling_mode_cls_token",
     "mean": "pooling_mode_mean_tokens",
@@ -58,7 +59,7 @@ class SentenceSettings:
 
     @property
     def passage_prefix(self) -> str:
-        prefixes = (self.prompts.get(name) for name in ("document", "passage", "corpus"))
+        prefixes = (self.prompts.get(name) for name in PASSAGE_PROMPTS)
         return next(filter(None, prefixes), "")
 
 

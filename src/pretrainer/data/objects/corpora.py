@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from pretrainer.core.errors import UserError, excerpt, suggest
-from pretrainer.core.objects import is_dataset_dict, is_instance
+from pretrainer.core.objects import has_columns, is_dataset_dict, is_instance
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.record_filter import SPLIT_NAMES
 from pretrainer.data.objects import lists
@@ -59,7 +59,7 @@ def _rows_of(value: Any, place: str) -> Iterable[Any]:
 
 
 def _choose_splits(value: Any, use: Use, split: str | None, place: str) -> dict[str, Any]:
-    """Return the tables to store by their split. A test split is read only if `split` names it."""
+    """Return the rows to store, by their split. A test split is read only if `split` names it."""
     if not is_dataset_dict(value):
         return {"train": value}
     by_role = {
@@ -102,10 +102,9 @@ def _names_corpora(items: Sequence[Any], key: str, must_exist: bool) -> bool:
     def is_corpus(item: Any) -> bool:
         if isinstance(item, Mapping) and not is_dataset_dict(item):
             return lists.is_entry(item, len(items))
-        is_table = any(hasattr(type(item), name) for name in ("column_names", "columns"))
         is_stream = _is_collection(item) and not isinstance(item, Sized)
         is_series = is_instance(item, "pandas", "Series")
-        return isinstance(item, os.PathLike | Corpus) or is_table or is_stream or is_series
+        return isinstance(item, os.PathLike | Corpus) or has_columns(item) or is_stream or is_series
 
     strings = [item for item in items if isinstance(item, str)]
     others = (item for item in items if not isinstance(item, str))

@@ -17,6 +17,7 @@ from pretrainer.model_io.gguf.chat_probes import (
     token_variables,
 )
 from pretrainer.model_io.gguf.stop_tokens import add_stop_tokens
+from pretrainer.tokenization.sentencepiece import SPACE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 Metadata = dict[str, gguf.GGUFValue]
@@ -111,7 +112,7 @@ def _leave_prefix_space_to_template(
     metadata[_KEYS.ADD_PREFIX] = _OFF
     prompt = probe.first_prompt()
     first_token = tokenizer.id_to_token(parsing.encode(prompt)[0]) or ""
-    return " " if first_token.startswith("\u2581") and not prompt.startswith(" ") else ""
+    return " " if first_token.startswith(SPACE) and not prompt.startswith(" ") else ""
 
 
 def _add_sampling(

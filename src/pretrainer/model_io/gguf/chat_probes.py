@@ -70,7 +70,7 @@ class TemplateProbe:
         """Return the prompt for a conversation that has only the user's message `QUESTION`."""
         return self.render(conversation("user", [QUESTION])) or ""
 
-    def reply_endings(self) -> list[str]:
+    def texts_after_reply(self) -> list[str]:
         """Return the text that follows a reply, when it is the last turn and when it is not."""
         turns = conversation("user assistant user", [QUESTION, REPLY, FOLLOW_UP])
         texts = [self.render(turns[:2], prompt=False), self.render(turns)]

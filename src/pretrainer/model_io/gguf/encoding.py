@@ -1,6 +1,5 @@
 """Converts blocks of fp32 rows to the bytes of a tensor type, on several threads."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.processes import usable_cores
 from pretrainer.model_io.gguf.arrays import LazyArray
 
 MAX_F16 = float(np.finfo(np.float16).max)
@@ -53,7 +53,7 @@ def encoded_blocks(
 
     Only the calling thread reads. It stays a few blocks ahead, so that memory use is constant.
     """
-    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    threads = min(MAX_THREADS, usable_cores())
     pending: deque[tuple[str, Future[np.ndarray]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for name, array in tensors.items():

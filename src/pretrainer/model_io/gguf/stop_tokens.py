@@ -30,13 +30,13 @@ _GUESSED_BY_TEXT = {
 
 def end_of_turn_ids(probe: TemplateProbe, tokenizer: Tokenizer) -> list[int]:
     """Return the first special token after a reply, in the last turn and in an earlier one."""
-    found = [special_tokens_in(ending, tokenizer)[:1] for ending in probe.reply_endings()]
+    found = [special_tokens_in(text, tokenizer)[:1] for text in probe.texts_after_reply()]
     return list(dict.fromkeys(found[0] + found[1]))
 
 
 def end_of_turn_text(probe: TemplateProbe, tokenizer: Tokenizer) -> str:
     """Return the plain text that opens the next turn, if no special token comes between turns."""
-    between = probe.reply_endings()[1]
+    between = probe.texts_after_reply()[1]
     if special_tokens_in(between, tokenizer) or not between.strip():
         return ""
     return between.rstrip()

@@ -12,7 +12,7 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
-from pretrainer.model_io.sentence_settings import SentenceSettings
+from pretrainer.model_io.sentence_settings import PASSAGE_PROMPTS, SentenceSettings
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.processor import Processor
@@ -128,7 +128,7 @@ def _text_example(arch: Architecture, native_only: bool, has_chat_template: bool
 
 def _embedding_example(settings: SentenceSettings) -> str:
     """Return example code for sentence-transformers, which uses the model's prompts."""
-    roles = (("query",), ("document", "passage", "corpus"))
+    roles = (("query",), PASSAGE_PROMPTS)
     names = (next(filter(settings.prompts.get, role), None) for role in roles)
     return _SENTENCE_TRANSFORMER.format(*(f', prompt_name="{x}"' if x else "" for x in names))
 

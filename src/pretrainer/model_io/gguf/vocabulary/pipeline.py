@@ -5,7 +5,6 @@ from typing import Any
 from pretrainer.core.errors import UserError
 
 Spec = dict[str, Any]  # a parsed tokenizer.json, or a part of one
-SPACE = "▁"  # how SentencePiece writes a space
 _DEFAULT_FIX = "Serve the model with transformers, or train one with the default tokenizer."
 
 

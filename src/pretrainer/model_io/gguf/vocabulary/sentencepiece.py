@@ -9,7 +9,6 @@ from itertools import pairwise
 from gguf import TokenType
 
 from pretrainer.model_io.gguf.vocabulary.pipeline import (
-    SPACE,
     Spec,
     describe,
     merges_of,
@@ -19,7 +18,7 @@ from pretrainer.model_io.gguf.vocabulary.pipeline import (
     unsupported,
 )
 from pretrainer.model_io.gguf.vocabulary.table import Vocabulary
-from pretrainer.tokenization.sentencepiece import EXTRA_SPACES, GRAPHEME_BREAK
+from pretrainer.tokenization.sentencepiece import EXTRA_SPACES, GRAPHEME_BREAK, SPACE
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _SYMBOL_LIST = re.compile(r"(\\x\{[0-9a-f]+\}|\|)+")  # how `load_sentencepiece` lists user symbols

@@ -10,7 +10,6 @@ import re
 from gguf import TokenType
 
 from pretrainer.model_io.gguf.vocabulary.pipeline import (
-    SPACE,
     Spec,
     describe,
     replaces,
@@ -19,6 +18,7 @@ from pretrainer.model_io.gguf.vocabulary.pipeline import (
 )
 from pretrainer.model_io.gguf.vocabulary.table import Vocabulary
 from pretrainer.tokenization.backends import CONTROL_CHARACTERS, FINAL_SIGMA
+from pretrainer.tokenization.sentencepiece import SPACE
 
 # Most words of these scripts get other ids: those of India and South-East Asia, and Korean.
 _MISREAD_SCRIPTS = re.compile("[\u0900-\u109f\u1100-\u11ff\u1780-\u17ff]")
