@@ -33,7 +33,7 @@ PHASES = {
     "saving": "checkpointer.Checkpointer._write",
     "pruning": "checkpointer.store.Checkpoints._remove",
     "validation": "validator.Validator.score_subset",
-    "last validation": "trainer.Trainer._validate_fully",
+    "last validation": "validator.Validator.final_metrics",
     "export": "final_export.export_model",
     "report": "finish.write_report",
 }

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import median
@@ -84,7 +84,8 @@ class Outcome:
 class Trainer:
     """Runs optimizer steps, and validates, saves and calls the callbacks between them.
 
-    Only the trainer changes `state`. Without a `validator` or a `checkpointer`, it only trains.
+    Only the trainer changes `state`, except that the `validator` records the best step in it.
+    Without a `validator` or a `checkpointer`, it only trains.
     """
 
     def __init__(
@@ -122,11 +123,13 @@ class Trainer:
 
     def fit(self) -> Outcome:
         """Train to the last step, save and validate. After a signal, it only saves."""
-        run, state = self.run, self.state
+        run, state, validator = self.run, self.state, self.validator
         with stop_requests() as signalled:
             try:
                 for callback in self.callbacks:
                     callback.on_start(self.context)
+                if validator:
+                    validator.before_training(self)
                 self.train_until(run.last_step, signalled)
                 if state.skips_in_a_row > 1:
                     raise state.divergence_error()
@@ -139,15 +142,14 @@ class Trainer:
         finished = state.step == run.steps or state.stops_early(run)
         if any_signal and not finished:
             return Outcome(finished=False, interrupted=state.step < run.last_step)
-        metrics = self._validate_fully(state.step)
+        metrics = validator.after_training(self, finished) if validator else None
         if not finished:
             for builtin in self._builtins:
                 builtin.on_pause(self)
             return Outcome(finished=False, metrics=metrics)
-        if metrics:
-            self._log_validation(metrics)
         step = self.checkpointer.restore_best(state) if self.checkpointer else state.step
-        return Outcome(finished=True, metrics=self._validate_fully(step), weights_step=step)
+        metrics = validator.final_metrics(self, step) if validator else None
+        return Outcome(finished=True, metrics=metrics, weights_step=step)
 
     def train_until(self, last_step: int, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Train through `last_step`, or until any rank is interrupted or asked to stop."""
@@ -261,37 +263,12 @@ class Trainer:
                 builtin.on_sync(self)
         # Validation comes before saving, since a run that resumes here does not validate again.
         if self.validator and self.validator.is_due(state.step):
-            self._record_validation(self.validator.score_subset(state.step))
+            self.validator.between_steps(self)
         is_best = run.validation.keep_best and state.best_step == state.step
         is_due = self.checkpointer and self.checkpointer.is_due(state.step)
         # Weights that give no finite loss must not push a good checkpoint out.
         if (is_best or is_due) and not state.skips_in_a_row:
             self._save_checkpoint(background=run.background_save and state.step < run.last_step)
-
-    def _record_validation(self, metrics: Mapping[str, Any]) -> None:
-        state, settings = self.state, self.run.validation
-        if not math.isfinite(metrics["loss"]):
-            return
-        if settings.tracks_best:
-            state.record_validation(metrics[settings.metric], metrics["loss"], settings)
-        # If the run ends here, `fit` logs the metrics on all of the validation data instead.
-        if state.stops_early(self.run):
-            notice(f"Stopping early: {settings.metric} was at its best at step {state.best_step}.")
-        elif state.step < self.run.steps:
-            self._log_validation(metrics)
-
-    def _validate_fully(self, weights_step: int) -> dict[str, Any] | None:
-        if not (self.validator and self.validator.datasets):
-            return None
-        metrics = self.validator.score_all(weights_step)
-        if not math.isfinite(metrics["loss"]):
-            raise self.state.divergence_error()
-        return metrics
-
-    def _log_validation(self, metrics: Mapping[str, Any]) -> None:
-        scalars = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        for callback in self.callbacks:
-            callback.on_validation(self.context, self.state.step, scalars)
 
     def _save_checkpoint(self, background: bool = False) -> None:
         if self.checkpointer is None:

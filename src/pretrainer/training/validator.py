@@ -1,10 +1,11 @@
 """Scores the validation data during a run and at its end."""
 
 import importlib.util
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
-from pretrainer.core.console import Progress
+from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError, missing_extra, suggest
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.evaluation.loss import evaluate_objective
@@ -14,6 +15,9 @@ from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import autocast
 from pretrainer.tasks.base import Task
 from pretrainer.training.planning.resolved_run import ResolvedRun
+
+if TYPE_CHECKING:
+    from pretrainer.training.trainer import Trainer
 
 
 class Validator:
@@ -60,6 +64,44 @@ class Validator:
             # All of the data is scored next, but only the subset compares with earlier steps.
             return settings.tracks_best
         return bool(self.datasets and settings.every and step % settings.every == 0)
+
+    def before_training(self, trainer: "Trainer") -> None:
+        """Called before this command's first step, after the callbacks' `on_start`."""
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        """Validate after a step that `is_due`, and record whether it is the best one so far."""
+        state, settings = trainer.state, self._run.validation
+        metrics = self.score_subset(state.step)
+        if not math.isfinite(metrics["loss"]):
+            return
+        if settings.tracks_best:
+            state.record_validation(metrics[settings.metric], metrics["loss"], settings)
+        # If the run ends here, `after_training` logs the metrics on all of the data instead.
+        if state.stops_early(self._run):
+            notice(f"Stopping early: {settings.metric} was at its best at step {state.best_step}.")
+        elif state.step < self._run.steps:
+            self._log(trainer, metrics)
+
+    def after_training(self, trainer: "Trainer", finished: bool) -> dict[str, Any] | None:
+        """Score all of the data after this command's last step, and log it if the run is over."""
+        metrics = self.final_metrics(trainer, trainer.state.step)
+        if metrics and finished:
+            self._log(trainer, metrics)
+        return metrics
+
+    def final_metrics(self, trainer: "Trainer", weights_step: int) -> dict[str, Any] | None:
+        """Return the result's metrics. The model now has the weights of `weights_step`."""
+        if not self.datasets:
+            return None
+        metrics = self.score_all(weights_step)
+        if not math.isfinite(metrics["loss"]):
+            raise trainer.state.divergence_error()
+        return metrics
+
+    def _log(self, trainer: "Trainer", metrics: Mapping[str, Any]) -> None:
+        scalars = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        for callback in trainer.callbacks:
+            callback.on_validation(trainer.context, trainer.state.step, scalars)
 
     def _score(self, precision: str, **options: Any) -> dict[str, Any]:
         model, size = self._parallel_model, self._run.micro_batch_size
