@@ -278,7 +278,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.handle_data = texts.append
     parser.feed(Path("<i>run/report.html").read_text(encoding="utf-8"))
-    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 8
+    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("figure") == 8
     assert any("<script" in text or "<img" in text for text in texts) and "<b>a.txt" in texts
     assert texts.index("Curves") < texts.index("Samples") < texts.index("Learning rate")
 

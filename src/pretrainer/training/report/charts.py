@@ -1,72 +1,197 @@
-"""Draws line charts as inline SVG, so that a report needs no script and no network."""
+"""Draws charts as inline SVG, so that a page needs no script and no network.
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+Positions are percentages, so a chart fills any width while its text and lines keep their size.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from markupsafe import Markup
+
+from pretrainer.training.report.axes import Axis, Scale
+from pretrainer.training.report.page import join, tag
 
 Points = Sequence[tuple[float, float]]
-LEFT, RIGHT, TOP, BOTTOM = 54, 16, 12, 40  # margins, in pixels
+GRID = 2000  # lines are rounded to this many positions along each axis
+MAX_MARKERS = 25  # by default, a series with more points is a plain line
+COLORS = 7  # as many as style.css defines
+# Series differ in more than color: each has a marker's shape, and those past the seventh a dash.
+SHAPES = (
+    "M-3.4 0a3.4 3.4 0 1 0 6.8 0a3.4 3.4 0 1 0-6.8 0",
+    "M-3-3h6v6h-6z",
+    "M0-4.2 4 3h-8z",
+    "M0-4.4 4.4 0 0 4.4-4.4 0z",
+    "M0 4.2 4-3h-8z",
+)
+DASHES = ("none", "7 3", "2 3", "9 3 2 3")
+FIT_DASH = "5 4"
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Return about five round numbers that enclose the range."""
-    if high - low <= 1e-9 * abs(high):
-        margin = abs(high) * 0.1 or 1
-        low, high = low - margin, high + margin
-    power = 10 ** math.floor(math.log10((high - low) / 5))
-    gap = next(power * unit for unit in (1, 2, 5, 10) if (high - low) / (power * unit) <= 5)
-    return [gap * index for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+@dataclass(frozen=True)
+class Series:
+    """Points with a name. Series of the same `style` have the same color and marker.
+
+    `errors` are vertical bars, as (x, low, high). `notes` are the points' tooltips.
+    """
+
+    name: str
+    points: Points
+    style: int | None = None  # by default, the series' position in the chart
+    line: bool = True
+    markers: bool | None = None
+    dashed: bool = False
+    hollow: bool = False
+    errors: Sequence[tuple[float, float, float]] = ()
+    notes: Sequence[str] = ()
+
+    @property
+    def has_markers(self) -> bool:
+        if self.markers is None:
+            return not self.line or len(self.points) <= MAX_MARKERS
+        return self.markers
 
 
-def line_chart(
-    title: str,
-    series: Mapping[str, Points],
-    label: Callable[[float], str] = "{:.3g}".format,
-    from_zero: bool = False,
-    small: bool = False,
-) -> str:
-    """Draw each series over steps. Series with few points also get dots."""
-    points = [point for line in series.values() for point in line]
-    if not points:
-        return ""
-    width, height = (320, 190) if small else (480, 250)
-    last_step = max(x for x, _ in points)
-    values = [y for _, y in points]
-    if from_zero:
-        values.append(0)
-    y_ticks = _ticks(min(values), max(values))
+@dataclass(frozen=True)
+class Mark:
+    """An event at `x`: a vertical line with a short label, or without one a cross on the axis."""
 
-    def to_pixels(x: float, y: float) -> tuple[float, float]:
-        rise = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        return (
-            round(LEFT + (width - LEFT - RIGHT) * x / last_step, 1),
-            round(height - BOTTOM - (height - BOTTOM - TOP) * rise, 1),
-        )
+    x: float
+    note: str
+    label: str = ""
+    style: int | None = None  # that of the series that it belongs to
 
-    elements = []
-    for tick in y_ticks:
-        _, y = to_pixels(0, tick)
-        elements.append(f'<path class="grid" d="M{LEFT} {y}H{width - RIGHT}"/>')
-        elements.append(f'<text x="{LEFT - 7}" y="{y + 4}" text-anchor="end">{label(tick)}</text>')
-    for tick in (tick for tick in _ticks(0, last_step) if tick <= last_step and tick == int(tick)):
-        x, y = to_pixels(tick, y_ticks[0])
-        elements.append(f'<text x="{x}" y="{y + 17}" text-anchor="middle">{tick:,.0f}</text>')
-    elements.append(
-        f'<text x="{(width + LEFT) / 2}" y="{height - 4}" text-anchor="middle">step</text>'
+
+def _classes(style: int | None) -> str:
+    return "soft" if style is None else f"s{style} color{style % COLORS}"
+
+
+def _stroke(series: Series, path: str) -> Markup:
+    dash = FIT_DASH if series.dashed else DASHES[(series.style or 0) // COLORS % len(DASHES)]
+    return tag("path", class_="line", d=path, stroke_dasharray=dash)
+
+
+def _marker(series: Series, x: str, y: str, note: str = "") -> Markup:
+    shape = SHAPES[(series.style or 0) % len(SHAPES)]
+    path = tag("path", class_="hollow" if series.hollow else None, d=shape)
+    return tag("svg", tag("title", note) if note else "", path, x=x, y=y)
+
+
+def swatch(series: Series) -> Markup:
+    """Draw a sample of a series' line and marker, as a legend shows it."""
+    line = _stroke(series, "M0 6h26") if series.line else ""
+    marker = _marker(series, "13", "6") if series.has_markers else ""
+    return tag("svg", line, marker, class_=f"swatch {_classes(series.style)}", aria_hidden="true")
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2f}%"
+
+
+class _Plot:
+    """The area inside the axes."""
+
+    def __init__(self, x: Scale, y: Scale) -> None:
+        self.x, self.y = x, y
+
+    def left(self, value: float) -> str:
+        return _percent(self.x.share(value))
+
+    def top(self, value: float) -> str:
+        return _percent(1 - self.y.share(value))
+
+    def axes(self) -> Iterator[Markup]:
+        for value, label in self.y.ticks():
+            top = self.top(value)
+            yield tag("line", class_="grid", x2="100%", y1=top, y2=top)
+            yield tag("text", label, x=-7, y=top, dy=4, text_anchor="end")
+        yield tag("line", class_="axis", x2="100%", y1="100%", y2="100%")
+        for value, label in self.x.ticks():
+            left = self.left(value)
+            yield tag("line", class_="grid", x1=left, x2=left, y2="100%")
+            yield tag("text", label, x=left, y="100%", dy=17, text_anchor="middle")
+        yield tag("text", self.x.axis.title, x="50%", y="100%", dy=34, text_anchor="middle")
+        if self.y.axis.title:
+            title = tag("text", self.y.axis.title, transform="rotate(-90)", text_anchor="middle")
+            yield tag("svg", title, x=-58, y="50%")
+
+    def mark(self, mark: Mark, row: int) -> Markup:
+        left = self.left(mark.x)
+        if mark.label:
+            anchor, dx = ("end", -4) if self.x.share(mark.x) > 0.8 else ("start", 4)
+            drawn = tag("line", x1=left, x2=left, y2="100%") + tag(
+                "text", mark.label, x=left, dx=dx, y=10 + 13 * row, text_anchor=anchor
+            )
+        else:
+            drawn = tag("svg", tag("path", d="M-3-3 3 3M3-3-3 3"), x=left, y="100%")
+        return tag("g", tag("title", mark.note), drawn, class_=f"mark {_classes(mark.style)}")
+
+    def series(self, series: Series) -> Markup:
+        parts = [tag("title", series.name)] if series.name else []
+        if series.line:
+            path = "M" + " ".join(
+                f"{self.x.share(x) * GRID:.0f},{(1 - self.y.share(y)) * GRID:.0f}"
+                for x, y in series.points
+            )
+            box = f"0 0 {GRID} {GRID}"
+            parts.append(tag("svg", _stroke(series, path), viewBox=box, preserveAspectRatio="none"))
+        for x, low, high in series.errors:
+            left = self.left(x)
+            parts.append(tag("line", x1=left, x2=left, y1=self.top(low), y2=self.top(high)))
+            cap = tag("line", x1=-4, x2=4)
+            parts += [tag("svg", cap, x=left, y=self.top(end)) for end in (low, high)]
+        if series.has_markers:
+            for (x, y), note in zip(series.points, series.notes, strict=True):
+                parts.append(_marker(series, self.left(x), self.top(y), note))
+        return tag("g", *parts, class_=f"series {_classes(series.style)}")
+
+
+def _drawable(series: Series, position: int, x: Axis, y: Axis) -> Series:
+    """Return the series with its defaults filled in, and only what the axes can show."""
+    kept = [n for n, (a, b) in enumerate(series.points) if x.can_show(a) and y.can_show(b)]
+    points = [series.points[n] for n in kept]
+    notes = [series.notes[n] for n in kept if series.notes]
+    if series.has_markers and not notes:
+        notes = [f"{series.name}: {b:.5g} at {x.label(a)}".removeprefix(": ") for a, b in points]
+    return replace(
+        series,
+        points=points,
+        notes=notes,
+        markers=series.has_markers,
+        style=position if series.style is None else series.style,
+        errors=[e for e in series.errors if x.can_show(e[0]) and all(map(y.can_show, e[1:]))],
     )
-    legend = []
-    for index, (name, line) in enumerate(series.items()):
-        pixels = [to_pixels(*point) for point in line]
-        path = " ".join(f"{x},{y}" for x, y in pixels)
-        elements.append(f'<polyline class="series{index}" points="{path}"/>')
-        if len(line) <= 25:
-            elements += [
-                f'<circle class="series{index}" cx="{x}" cy="{y}" r="3"/>' for x, y in pixels
-            ]
-        if len(series) > 1 and line:
-            legend.append(f' <span class="series{index}">● {escape(name)}</span>')
-    return (
-        f"<figure><figcaption>{escape(title)}{''.join(legend)}</figcaption>"
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">'
-        f"{''.join(elements)}</svg></figure>"
+
+
+def chart(
+    title: str,
+    series: Sequence[Series],
+    x: Axis,
+    y: Axis = Axis(),  # noqa: B008
+    marks: Sequence[Mark] = (),
+    legend: bool = True,
+) -> Markup:
+    """Draw series on shared axes, or nothing if they have no point that the axes can show."""
+    drawn = [_drawable(one, position, x, y) for position, one in enumerate(series)]
+    drawn = [one for one in drawn if one.points]
+    if not drawn:
+        return Markup()
+    points = [point for one in drawn for point in one.points]
+    points += [(at, end) for one in drawn for at, *ends in one.errors for end in ends]
+    plot = _Plot(Scale(x, [a for a, _ in points]), Scale(y, [b for _, b in points]))
+    marks = [mark for mark in marks if x.can_show(mark.x) and 0 <= plot.x.share(mark.x) <= 1]
+    marks.sort(key=lambda mark: (not mark.label, mark.x))
+    picture = tag(
+        "svg",
+        *plot.axes(),
+        *(plot.mark(mark, index % 3) for index, mark in enumerate(marks)),
+        *map(plot.series, drawn),
+        role="img",
+        aria_label=title,
+    )
+    keys = [tag("span", swatch(one), tag("bdi", one.name)) for one in drawn if one.name and legend]
+    return tag(
+        "figure",
+        tag("figcaption", title),
+        tag("div", picture, class_="plot titled" if y.title else "plot"),
+        tag("p", join(keys), class_="legend") if keys else "",
     )

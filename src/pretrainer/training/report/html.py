@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import yaml
+from markupsafe import Markup
 
 from pretrainer.core.console import byte_size, duration, escape_controls, quantity
 from pretrainer.core.files import user_path, write_text
@@ -22,7 +22,9 @@ from pretrainer.core.hub import is_hub_name, public_name
 from pretrainer.core.storage import is_remote
 from pretrainer.training.callbacks.loggers import read_metrics
 from pretrainer.training.planning.gpu_specs import datasheet_flops
-from pretrainer.training.report.charts import Points, line_chart
+from pretrainer.training.report.axes import Axis
+from pretrainer.training.report.charts import Points, Series, chart
+from pretrainer.training.report.page import grid, page, section, tag
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
 
@@ -75,6 +77,14 @@ def _title(metric: str) -> str:
     return metric.replace("_", " ").capitalize()
 
 
+def line_chart(
+    title: str, series: Mapping[str, Points], label: Any = "{:.3g}".format, from_zero: bool = False
+) -> Markup:
+    lines = [Series(name, points) for name, points in series.items()]
+    steps = Axis("step", "{:,.0f}".format, from_zero=True, whole_numbers=True)
+    return chart(title, lines, steps, Axis(label=label, from_zero=from_zero))
+
+
 def _metric_charts(curves: Mapping[str, Points]) -> str:
     names = ["loss", *(name for name in curves if name.startswith(("loss_", "acc")))]
     validated = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
@@ -90,7 +100,7 @@ def _percent(share: float) -> str:
 
 
 def _health_charts(curves: Mapping[str, Points]) -> str:
-    chart = partial(line_chart, from_zero=True, small=True)
+    chart = partial(line_chart, from_zero=True)
     return (
         chart("Tokens per second", {"": curves["speed"]}, quantity)
         + chart("MFU", {"": curves["mfu"]}, _percent)
@@ -197,17 +207,16 @@ def write_report(
         f"{result['steps']:,} · {manifest.config['objective']['name']} · {arch.summary} · "
         f"{manifest.config['train']['precision']} on {manifest.device}"
     )
-    template = Path(__file__).with_name("template.html").read_text(encoding="utf-8")
-    page = Template(template).substitute(
-        name=_escape(run_dir.path.absolute().name),
-        status=_escape(status),
-        figures=_key_figures(manifest, result, curves),
-        charts=_metric_charts(curves),
-        health=_health_charts(curves),
-        data=_data_table(data),
-        samples=_samples(samples),
-        config=_escape(
-            yaml.safe_dump(_without_paths(manifest.config), sort_keys=False, allow_unicode=True)
-        ),
+    config = yaml.safe_dump(_without_paths(manifest.config), sort_keys=False, allow_unicode=True)
+    html = page(
+        "train",
+        run_dir.path.absolute().name,
+        status,
+        tag("dl", Markup(_key_figures(manifest, result, curves))),
+        section("Curves", grid([Markup(_metric_charts(curves))])),
+        Markup(_samples(samples)),
+        section("Speed and optimizer", grid([Markup(_health_charts(curves))], small=True)),
+        section("Data", tag("div", tag("table", Markup(_data_table(data))), class_="wide")),
+        tag("details", tag("summary", "Config"), tag("pre", config)),
     )
-    write_text(run_dir.path / "report.html", page)
+    write_text(run_dir.path / "report.html", html)
