@@ -30,7 +30,7 @@ def _child_main(args, setup, environment, output_dir):
 
 def forked_command(args, setup):
     """Run the picklable `setup`, then the command, in a new process. Signal N gives status -N."""
-    spawn._start_server(PRELOAD)
+    spawn.start_fork_server(PRELOAD)
     with tempfile.TemporaryDirectory() as folder:
         process = get_context("forkserver").Process(
             target=_child_main, args=(args, setup, dict(os.environ), Path(folder))

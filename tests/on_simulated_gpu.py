@@ -42,7 +42,7 @@ def _command(folder, environment, args, hooks):
 @contextmanager
 def one_device():
     """Yield a function like `command`. Its `hooks` see each operation on the device."""
-    spawn._start_server(launch.PRELOAD)
+    spawn.start_fork_server(launch.PRELOAD)
     with ProcessPoolExecutor(1, get_context("forkserver"), _start) as pool:
 
         def run(*args, hooks=()):

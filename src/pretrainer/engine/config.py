@@ -20,11 +20,14 @@ def _check_address(address: str) -> str:
 
 
 class EngineConfig(Section):
-    """Where data tasks run. No output depends on these keys."""
+    """Where data tasks and the trials of a sweep run."""
 
     workers: Count | Auto = "auto"
     """The number of tasks that run at once, each on one core. `auto` uses every core of this
     machine, as far as its memory allows, or of the Ray cluster."""
+    trials: Count | Auto = "auto"
+    """The number of a sweep's trials that train at once. `auto`
+    fills the free GPUs or cores, as far as memory allows."""
     ray: Annotated[str, AfterValidator(_check_address)] | None = None
     """The [Ray cluster](cluster.md) to join: `HOST:PORT`, or `auto` for the one that this machine
     belongs to. Needs the `ray` extra."""

@@ -60,7 +60,7 @@ class RayEngine(Engine):
         self._owns_connection = False
 
     @cached_property
-    def _nodes(self) -> list[dict[str, Any]]:
+    def nodes(self) -> list[dict[str, Any]]:
         """Join the cluster, and return its nodes that can run tasks."""
         ray = self._ray
         if not ray.is_initialized():  # otherwise the user's program has joined it already
@@ -85,7 +85,7 @@ class RayEngine(Engine):
     def require_shared(self, paths: Sequence[Path], fix: str) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        nodes, own_version = self._nodes, metadata.version("pretrainer")
+        nodes, own_version = self.nodes, metadata.version("pretrainer")
         describe = self._ray.remote(num_cpus=0)(_describe_node)
         paths = [path if storage.is_remote(path) else path.absolute() for path in paths]
         answers = [
@@ -125,7 +125,7 @@ class RayEngine(Engine):
     ) -> Generator[Any, None, None]:
         if not tasks:
             return
-        self._nodes  # noqa: B018
+        self.nodes  # noqa: B018
         ray = self._ray
         run = ray.remote(
             num_cpus=1, max_retries=MAX_ATTEMPTS - 1, runtime_env={"env_vars": ONE_THREAD}

@@ -165,7 +165,7 @@ def _supervise(processes: Sequence[Any], pipes: list[Connection]) -> Any:
     return results[0]
 
 
-def _start_server(preload: list[str]) -> None:
+def start_fork_server(preload: list[str]) -> None:
     """Start the fork server, with SIGINT blocked.
 
     The server ignores Ctrl-C only after its imports, and until then would die with a traceback.
@@ -197,7 +197,7 @@ def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> A
             nullcontext() if needs_main else hide_main_script(),
         ):
             if forks:
-                _start_server(preload)
+                start_fork_server(preload)
             host, port = listener.getsockname()
             settings = _parent_settings(count)
             for rank in range(count):

@@ -1,19 +1,13 @@
 """Starts a run: in this process, in several new ones, or as one rank under torchrun or Slurm."""
 
-import importlib
 import os
-import pickle  # noqa: TID251 (only to check what multiprocessing is about to send)
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
-from pretrainer.core.errors import PretrainerError, UserError, first_line
-from pretrainer.models.hf_wrapper.registry import CUSTOM
-from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.parallel.launchers import RankInfo, find_rank_info, report_error_once
@@ -24,6 +18,7 @@ from pretrainer.training.planning import parallel_checks
 from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.run import train_rank
 from pretrainer.training.run_dir.directory import may_hold_run
+from pretrainer.training.user_code import UserCode, callbacks_need_main
 
 # The fork server imports these once, so that each rank need not.
 PRELOAD = [
@@ -60,34 +55,9 @@ def _train_in_process_group(
         return train_rank(config, comm, callbacks)
 
 
-def _child_main(
-    modules: list[str], classes: dict[str, dict[str, str]], settings: dict[str, Any], *args: Any
-) -> dict[str, Any]:
-    """Repeat the parent's registrations of models, objectives and schedules, and then train."""
-    for role, entries in classes.items():
-        for model_type, entry in entries.items():
-            CUSTOM[role].add(model_type, entry)
-    for name in modules:
-        importlib.import_module(name)
+def _child_main(code: UserCode, settings: dict[str, Any], *args: Any) -> dict[str, Any]:
+    code.register()
     return _train_in_process_group(Config.parse(settings), *args)
-
-
-def _callbacks_need_main(callbacks: Sequence[Callback]) -> bool:
-    """Return whether a rank must import the user's script to unpickle its copy of `callbacks`."""
-    fix = "Define them at the top level of a module or a script, or start the ranks with torchrun."
-    try:
-        needs_main = b"__main__" in pickle.dumps(callbacks)
-    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
-        raise UserError(
-            f"callbacks: parallel.processes copies them to each rank, but they cannot be pickled "
-            f"({first_line(error)}). Open files in on_start. {fix}"
-        ) from None
-    if needs_main and not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
-        raise UserError(
-            "callbacks: the ranks of parallel.processes cannot import code from a notebook or an "
-            f"interactive session. {fix}"
-        )
-    return needs_main
 
 
 def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -102,13 +72,9 @@ def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any
                 f"parallel.processes: this machine has {gpus} GPUs, not {count}. Lower it, or "
                 "start the ranks on several machines with torchrun or Slurm."
             )
-    modules = [OBJECTIVES[config.objective.name].__module__]
-    if config.optim.schedule != "auto":
-        modules.append(SCHEDULES[config.optim.schedule].__module__)
-    classes = {role: registry.import_paths() for role, registry in CUSTOM.items()}
-    class_modules = [x.partition(":")[0] for entries in classes.values() for x in entries.values()]
-    needs_main = _callbacks_need_main(callbacks) or "__main__" in modules + class_modules
-    work = partial(_child_main, modules, classes, config.plain(), callbacks)
+    code = UserCode.used_by([config])
+    needs_main = callbacks_need_main(callbacks, "parallel.processes") or "__main__" in code.imports
+    work = partial(_child_main, code, config.plain(), callbacks)
     return run_ranks(work, count, PRELOAD, needs_main=needs_main)
 
 
@@ -118,15 +84,20 @@ def print_error(error: PretrainerError) -> None:
         notice(f"Error: {error}")
 
 
+def check_before_launch(config: Config, world_size: int) -> None:
+    """Raise for the mistakes in a config that show without its data and without torch."""
+    parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
+    check_cuda_graphs(config, build_parallel_dims(config.parallel, world_size))
+    preflight.require_extras(config)
+
+
 def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Call `train_rank` on every rank of the run, and return its result."""
     rank_info = find_rank_info()
     world_size = rank_info.size if rank_info else config.parallel.processes
     with report_error_once():
         preflight.require_callbacks(callbacks)
-        parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
-        check_cuda_graphs(config, build_parallel_dims(config.parallel, world_size))
-        preflight.require_extras(config)
+        check_before_launch(config, world_size)
     # Offloading uses FSDP, which needs a process group even in a single process.
     if rank_info or (world_size == 1 and config.parallel.offload):
         return _train_in_process_group(config, callbacks, rank_info or RankInfo(), print_error)

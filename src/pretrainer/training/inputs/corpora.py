@@ -185,7 +185,7 @@ def _own_validation(files: CorpusFiles, layout: Layout) -> list[CorpusFiles]:
     return [found] if found else []
 
 
-def _locate(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
+def locate_data(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     """Find the training and validation files, and mark the corpora that need a validation split."""
     layout = OBJECTIVES[config.objective.name].layout
     if config.data.folds:
@@ -268,7 +268,7 @@ def prepare_data(
     `check_files` may refuse the corpora once they are found, before anything is tokenized.
     """
     _refuse_unread_keys(config)
-    train, valid = _locate(config)
+    train, valid = locate_data(config)
     if check_files:
         check_files([*train, *valid])
     _warn_of_unused_keys(config)

@@ -20,6 +20,7 @@ from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.load import load_configured_tokenizers, with_special_tokens
 from pretrainer.tokenization.pipelines import Pipeline, required_pipeline, runtime_pipeline
 from pretrainer.tokenization.processor import Processor
+from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.planning.scaling_rules import max_vocab_size
 
@@ -61,7 +62,7 @@ def _base_model_tokenizers(section: TokenizerConfig, base: PretrainedSource) -> 
     return Processor(tokenizer, chosen.target_tokenizer)
 
 
-def _new_pipeline(config: Config) -> Pipeline | None:
+def new_pipeline(config: Config) -> Pipeline | None:
     """Return the pipeline that a new tokenizer needs to keep its ids in other programs."""
     family = choose_family(config.model.given(), OBJECTIVES[config.objective.name].family)
     if pipeline := runtime_pipeline(family, config.data.version):
@@ -70,32 +71,35 @@ def _new_pipeline(config: Config) -> Pipeline | None:
     return None if family in FAMILIES and family != "qwen2" else required_pipeline(family)
 
 
+def train_section_tokenizer(config: Config, key: str, corpora: Sequence[CorpusFiles]) -> Tokenizer:
+    """Train the tokenizer of the section `key` on the columns that it reads, or find it cached."""
+    objective = OBJECTIVES[config.objective.name]
+    columns: Sequence[int] = BOTH_COLUMNS
+    if config.target_tokenizer is not None:
+        columns = (0,) if key == "tokenizer" else (1,)
+    return learn_tokenizer(
+        corpora,
+        getattr(config, key),
+        objective.tokenizer_roles(),
+        min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31)),
+        objective.layout,
+        columns,
+        new_pipeline(config),
+        key,
+    )
+
+
 def _tokenizers_for_section(
-    config: Config,
-    key: str,
-    base: PretrainedSource | None,
-    corpora: Sequence[CorpusFiles],
-    sides: Sequence[int],
+    config: Config, key: str, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
 ) -> Processor:
-    """Load or train the tokenizer of the section `key`. `sides` are the text columns it reads."""
+    """Load or train the tokenizer of the section `key`."""
     section = getattr(config, key)
     objective = OBJECTIVES[config.objective.name]
     processor = _base_model_tokenizers(section, base) if base else named_tokenizers(section, key)
     if processor is None and (saved := source_of_tokenizer(corpora)):
         processor = saved.processor_for(section, objective.special_tokens, config.objective.name)
     if processor is None:
-        max_size = min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31))
-        tokenizer = learn_tokenizer(
-            corpora,
-            section,
-            objective.tokenizer_roles(),
-            max_size,
-            objective.layout,
-            sides,
-            _new_pipeline(config),
-            key,
-        )
-        processor = Processor(tokenizer)
+        processor = Processor(train_section_tokenizer(config, key, corpora))
     loaded_size = processor.vocab_size
     tokenizer = with_special_tokens(processor.input_tokenizer, section, key)
     roles = list(objective.special_tokens)
@@ -130,11 +134,9 @@ def build_tokenizers(
         raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
     if separate_target and base:
         raise UserError(f"target_tokenizer: {base.name} has its own vocabulary. Remove it.")
-    processor = _tokenizers_for_section(
-        config, "tokenizer", base, corpora, (0,) if separate_target else BOTH_COLUMNS
-    )
+    processor = _tokenizers_for_section(config, "tokenizer", base, corpora)
     if separate_target:
-        target = _tokenizers_for_section(config, "target_tokenizer", None, corpora, (1,))
+        target = _tokenizers_for_section(config, "target_tokenizer", None, corpora)
         processor = replace(processor, target_tokenizer=target.output_tokenizer)
     require_one_tokenizer(
         OBJECTIVES[name], processor, name, str(config.tokenizer.path or config.model.path)
