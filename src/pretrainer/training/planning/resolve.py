@@ -13,6 +13,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.optim.lr_phases import continue_lr
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
@@ -61,14 +62,17 @@ def resolve_run(
         if previous_dims := speed.find_previous_dims(config, arch, hardware, manifest.device):
             dims, same_device_run = previous_dims, manifest
             resumed = manifest.resumed_config(config, same_device=True)
-        plan = Plan(sizing.with_absolute_paths(resumed), arch)
+        plan = Plan(sizing.with_absolute_paths(resumed), arch, lr_phases=manifest.lr_phases)
     sampler = data.batch_sampler(plan.config)
     examples = ExampleStats.from_sampler(sampler)
 
     train = plan.config.train
     if manifest and not manifest.same_budget(config):
         state = TrainerState.read(previous.checkpoint)
-        train = train.with_steps(_extended_steps(config.train, sampler.batch_size, examples, state))
+        steps = _extended_steps(config.train, sampler.batch_size, examples, state)
+        train = train.with_steps(steps)
+        optim = plan.config.optim.to_settings()
+        plan = replace(plan, lr_phases=continue_lr(manifest.lr_history, state.step, optim, steps))
     train = train.replace(
         deterministic=kernel_choice.is_deterministic(config, hardware.device, manifest)
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import Kernels
+from pretrainer.optim.lr_phases import LrPhase, lr_at
 from pretrainer.optim.resolved_settings import OptimSettings
 from pretrainer.optim.schedules import lr_multiplier
 from pretrainer.parallel.config import ParallelDims
@@ -27,6 +28,7 @@ class Plan:
     arch: Architecture
     minutes: float | None = None  # a budget that is not timed yet; `train.steps` is an estimate
     max_steps: float = math.inf  # caps that budget, so that a small corpus is not memorised
+    lr_phases: tuple[LrPhase, ...] = ()  # of a run that was extended or branched
 
     def to_json(self) -> list[Any]:
         arch = self.arch.model_dump(mode="json")
@@ -127,4 +129,6 @@ class ResolvedRun:
 
     def lr(self, step: int) -> float:
         """Return the learning rate of `step`, which counts from 1."""
+        if self.plan.lr_phases:
+            return lr_at(self.plan.lr_phases, step)
         return self.optim.lr * lr_multiplier(self.optim, step, self.steps)

@@ -12,6 +12,7 @@ from pretrainer.core.objects import is_reference, is_same_object
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.config import Reading
 from pretrainer.models.architecture import Architecture
+from pretrainer.optim.lr_phases import LrPhase
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
 
@@ -71,11 +72,20 @@ class RunManifest(Section):
     native: bool = False
     checkpointed: bool = False
     base_step: int | None = None  # the training step of `model.path`, if Pretrainer trained it
+    lr_phases: tuple[LrPhase, ...] = ()  # empty unless an extension or a branch changed the curve
 
     @field_validator("requested", "config")
     @classmethod
     def _without_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_url_secrets(values)
+
+    @property
+    def lr_history(self) -> tuple[LrPhase, ...]:
+        """The phases of the learning rate. A run that was never changed has one."""
+        config = Config.parse(self.config)
+        assert config.train.steps is not None
+        whole_run = LrPhase.whole_run(config.optim.to_settings(), config.train.steps)
+        return self.lr_phases or (whole_run,)
 
     def same_budget(self, config: Config) -> bool:
         """Return whether `config` has the run's budget, as it was requested or in steps."""

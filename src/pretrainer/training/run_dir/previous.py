@@ -99,4 +99,5 @@ class PreviousRun:
             native=run.backends.native,
             checkpointed=self.resumes,
             base_step=data.base.training.get("step") if data.base else base_step,
+            lr_phases=run.plan.lr_phases,
         )
