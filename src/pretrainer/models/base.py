@@ -13,6 +13,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.nn import lora
 from pretrainer.nn.aux_loss import AuxLossCollector
 from pretrainer.nn.config import Kernels
+from pretrainer.nn.distillation_loss import LazyLogits
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.optim.optimizer import ParamGroup
@@ -54,7 +55,8 @@ class ModelBase(nn.Module):
     A subclass builds its modules with their parameters on the meta device, and then calls
     `prepare_finetuning`. `forward(batch, smoothing, returns)` returns a dict with an entry for each
     prediction: its `Score`, its logits, or the log-probability of each row's labels. With
-    `returns="states"` it returns the last hidden states instead.
+    `returns="states"` it returns the last hidden states instead. A causal language model also takes
+    `targets`, a teacher's `SoftTargets`, and its score is then a `DistillationScore`.
     """
 
     may_skip_parameters: ClassVar[bool] = False  # a trained parameter may get no gradient in a step
@@ -97,6 +99,10 @@ class ModelBase(nn.Module):
 
     def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
         """Return the masked LM's logits at the tokens where `masked` is true."""
+        raise NotImplementedError
+
+    def lazy_logits(self, batch: Batch) -> LazyLogits:
+        """Return a frozen causal language model's logits, with a row for each token."""
         raise NotImplementedError
 
     def set_kernels(self, kernels: Kernels) -> None:

@@ -13,6 +13,7 @@ from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, lr_scale
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Head, Kernels
+from pretrainer.nn.distillation_loss import LazyLogits, SoftTargets
 from pretrainer.nn.embedding import Embedding
 from pretrainer.nn.gated_cnn import GatedCnn
 from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, build_head, pool
@@ -147,8 +148,18 @@ class NativeModel(ModelBase):
     def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
         return self.heads["mlm"](self.encode(sequences)[masked])
 
+    def lazy_logits(self, batch: Batch) -> LazyLogits:
+        states, head = self(batch, returns="states")["states"], self.heads["lm"]
+        if hasattr(head, "unshard"):  # FSDP all-gathers a head only when it is called
+            head.unshard()
+        return head.lazy_logits(states.flatten(0, 1))
+
     def forward(
-        self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
+        self,
+        batch: Batch,
+        smoothing: float = 0.0,
+        returns: Returns = "scores",
+        targets: SoftTargets | None = None,
     ) -> dict[str, Any]:
         sequences = sequence_batch(batch)
         hidden = self._run_encoder(batch, sequences, returns)
@@ -173,7 +184,7 @@ class NativeModel(ModelBase):
                 if head.transitions is not None:  # copied, since FSDP frees it after this pass
                     results["transitions"] = head.transitions.clone()
             elif isinstance(head, VocabularyHead):
-                results |= self._run_vocab_head(kind, hidden, batch, smoothing, returns)
+                results |= self._run_vocab_head(kind, hidden, batch, smoothing, returns, targets)
             else:
                 pooled = pool(hidden, sequences, self.arch.head.pooling)
                 results[kind] = head(pooled, self._pooled_pair(batch))
@@ -239,7 +250,13 @@ class NativeModel(ModelBase):
         return pool(hidden, sequences, (self.arch.second or self.arch).head.pooling)
 
     def _run_vocab_head(
-        self, kind: Head, hidden: Tensor, batch: Batch, smoothing: float, returns: Returns
+        self,
+        kind: Head,
+        hidden: Tensor,
+        batch: Batch,
+        smoothing: float,
+        returns: Returns,
+        targets: SoftTargets | None = None,
     ) -> dict[str, Any]:
         head = self.heads[kind]
         directions = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
@@ -248,7 +265,7 @@ class NativeModel(ModelBase):
             if returns == "log_probs":
                 results[name] = _row_log_probs(head, states, batch, key)
             elif returns == "scores":
-                results[name] = _score(head, states, batch, key, smoothing)
+                results[name] = _score(head, states, batch, key, smoothing, targets)
             else:
                 results[name] = head(select_asked(states, batch))
         return results
@@ -310,12 +327,19 @@ class NativeModel(ModelBase):
         return matches
 
 
-def _score(head: nn.Module, states: Tensor, batch: Batch, key: str, smoothing: float) -> Score:
+def _score(
+    head: nn.Module,
+    states: Tensor,
+    batch: Batch,
+    key: str,
+    smoothing: float,
+    targets: SoftTargets | None,
+) -> Score:
     """Score the labels `batch[key]`. If the batch lists their indices, the head runs only there."""
     states, labels = states.flatten(0, 1), batch[key].flatten()
     if (indices := batch.get(f"{key}.indices")) is not None:
         states, labels = states.index_select(0, indices), labels[indices]
-    return head(states, labels, smoothing, fixed_rows=indices is None)
+    return head(states, labels, smoothing, fixed_rows=indices is None, targets=targets)
 
 
 def _row_log_probs(head: VocabularyHead, states: Tensor, batch: Batch, key: str) -> Tensor:

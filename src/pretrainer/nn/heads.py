@@ -9,6 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.activations import activate
 from pretrainer.nn.config import OutputConfig, Pooling
+from pretrainer.nn.distillation_loss import (
+    DistillationScore,
+    LazyLogits,
+    SoftTargets,
+    distillation_score,
+)
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.linear import Linear, linear, matmul_dtype
@@ -16,6 +22,7 @@ from pretrainer.nn.loss import (
     ChunkedCrossEntropy,
     LossOptions,
     Score,
+    cap_logits,
     chunk_rows,
     cross_entropy_score,
 )
@@ -54,10 +61,6 @@ class Transform(KernelModule):
         return self.norm(activate(self.activation, self.dense(hidden), self.kernels).float())
 
 
-def cap_logits(logits: Tensor, cap: float | None) -> Tensor:
-    return cap * (logits / cap).tanh() if cap else logits
-
-
 class VocabularyHead(KernelModule):
     """The language modelling head. It also computes the loss, so that it can chunk the logits."""
 
@@ -93,17 +96,24 @@ class VocabularyHead(KernelModule):
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
         return torch.cat([checkpoint(self._log_probs, *x, use_reentrant=False) for x in chunks])
 
+    def lazy_logits(self, hidden: Tensor) -> LazyLogits:
+        return LazyLogits(self._prepare(hidden), self.weight, self.bias, self.logit_cap)
+
     def forward(
         self,
         hidden: Tensor,
         labels: Tensor | None = None,
         smoothing: float = 0.0,
         fixed_rows: bool = True,
-    ) -> Tensor | Score:
+        targets: SoftTargets | None = None,
+    ) -> Tensor | Score | DistillationScore:
         """Return fp32 logits or, given a label for each row of `hidden`, their `Score`.
 
         `fixed_rows` says that every batch has the same number of rows.
         """
+        if targets and labels is not None:
+            logits = self.lazy_logits(hidden)
+            return distillation_score(logits, labels, targets, self.kernels, fixed_rows)
         hidden = self._prepare(hidden)
         if labels is None:
             return self._logits(hidden)

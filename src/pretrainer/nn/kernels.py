@@ -14,6 +14,7 @@ C_ACTIVATIONS = activation.KINDS
 c_activation = activation.Activation.apply
 c_attention = attention.attend
 c_cross_entropy = loss.cross_entropy_with_grad
+c_distillation = loss.distillation_with_grad
 c_matmul = matmul.multiply
 c_norm = norm.Norm.apply
 c_rotate = rotary.Rotate.apply

@@ -39,6 +39,10 @@ class LossOptions(NamedTuple):
     kernels: Kernels
 
 
+def cap_logits(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * (logits / cap).tanh() if cap else logits
+
+
 def cross_entropy_score(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Score:
     """Score (rows, classes) logits with PyTorch's cross-entropy."""
     # PyTorch spreads its label smoothing over all classes, including the true one.
@@ -190,6 +194,49 @@ def _loss_and_logit_grad(
     return torch.stack(losses).sum(), torch.stack(hits).sum(), logits
 
 
+def forward_in_chunks(
+    ctx: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    backend: str,
+    score: Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]],
+) -> tuple[Tensor, Tensor]:
+    """Return the summed loss and metrics, and save the gradients for `ChunkedCrossEntropy`.
+
+    `score` takes the logits of a slice of the rows, without the bias, and returns their loss, their
+    metrics and their gradient.
+    """
+    classes, dtype = len(weight), matmul_dtype(hidden)
+    size = matmul_rows(weight, dtype)
+    total, metrics = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
+    hidden_grads = []
+    weight_grad = bias_grad = None
+    with torch.autocast(hidden.device.type, enabled=False):
+        matrix = _aligned_matrix(weight.detach(), dtype)
+        for number, rows in enumerate(hidden.detach().to(dtype).split(size)):
+            logits = raw_matmul(rows, matrix.T, backend)
+            loss, sums, logit_grad = score(logits, slice(number * size, (number + 1) * size))
+            total += loss
+            metrics = metrics + sums
+            if ctx.needs_input_grad[0]:
+                hidden_grads.append(raw_matmul(logit_grad, matrix, backend))
+            if ctx.needs_input_grad[1]:
+                weight_grad = add_matmul(weight_grad, logit_grad.T, rows, backend)
+            if ctx.needs_input_grad[2]:
+                part = logit_grad.sum(0, dtype=torch.float32)[:classes]
+                bias_grad = part if bias_grad is None else bias_grad.add_(part)
+            # The next chunk then reuses this memory, which is still in the CPU's cache.
+            del logits, logit_grad
+    if weight_grad is not None and len(weight_grad) > classes:
+        weight_grad = weight_grad[:classes]
+    hidden_grad = torch.cat(hidden_grads) if hidden_grads else None
+    ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
+    ctx.dtypes = hidden.dtype, weight.dtype, torch.float32
+    ctx.mark_non_differentiable(metrics)
+    return total, metrics
+
+
 class ChunkedCrossEntropy(torch.autograd.Function):
     """The output matmul and the loss. Its forward pass also computes each chunk's gradients."""
 
@@ -202,39 +249,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         labels: Tensor,
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
-        backend, classes = options.kernels.matmul, len(weight)
-        dtype = matmul_dtype(hidden)
-        size = matmul_rows(weight, dtype)
-        total, correct = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
-        hidden_grads = []
-        weight_grad = bias_grad = None
-        with torch.autocast(hidden.device.type, enabled=False):
-            matrix = _aligned_matrix(weight.detach(), dtype)
-            bias = None if bias is None else bias.detach()
-            chunks = zip(hidden.detach().to(dtype).split(size), labels.split(size), strict=True)
-            for rows, targets in chunks:
-                logits = raw_matmul(rows, matrix.T, backend)
-                loss, hits, logit_grad = _loss_and_logit_grad(
-                    logits, weight, bias, targets, options
-                )
-                total += loss
-                correct += hits
-                if ctx.needs_input_grad[0]:
-                    hidden_grads.append(raw_matmul(logit_grad, matrix, backend))
-                if ctx.needs_input_grad[1]:
-                    weight_grad = add_matmul(weight_grad, logit_grad.T, rows, backend)
-                if ctx.needs_input_grad[2]:
-                    part = logit_grad.sum(0, dtype=torch.float32)[:classes]
-                    bias_grad = part if bias_grad is None else bias_grad.add_(part)
-                # The next chunk then reuses this memory, which is still in the CPU's cache.
-                del logits, logit_grad
-        if weight_grad is not None and len(weight_grad) > classes:
-            weight_grad = weight_grad[:classes]
-        hidden_grad = torch.cat(hidden_grads) if hidden_grads else None
-        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
-        ctx.dtypes = hidden.dtype, weight.dtype, torch.float32
-        ctx.mark_non_differentiable(correct)
-        return total, correct
+        bias = None if bias is None else bias.detach()
+
+        def score(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            return _loss_and_logit_grad(logits, weight, bias, labels[rows], options)
+
+        return forward_in_chunks(ctx, hidden, weight, bias, options.kernels.matmul, score)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

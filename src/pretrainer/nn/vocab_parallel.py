@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.config import IGNORE
-from pretrainer.nn.heads import VocabularyHead, cap_logits
+from pretrainer.nn.heads import VocabularyHead
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.linear import linear
-from pretrainer.nn.loss import Score, chunk_rows
+from pretrainer.nn.loss import Score, cap_logits, chunk_rows
 from pretrainer.nn.sequence_parallel import all_gather
 
 

@@ -40,6 +40,7 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     cls="pretrainer.objectives.cls:Classification",
     cls_mlm="pretrainer.objectives.cls_mlm:MaskedClassification",
     dalle="pretrainer.objectives.dalle:TextToImage",
+    distill="pretrainer.objectives.distill:Distillation",
     dpo="pretrainer.objectives.dpo:Preferences",
     gsg="pretrainer.objectives.gsg:GapSentences",
     lm="pretrainer.objectives.lm:LanguageModeling",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pretrainer.core.config import Section
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.sampling.windows import DocumentWindows, PackedWindows, Window
 from pretrainer.data.store.dataset import TokenizedDataset
@@ -17,13 +18,16 @@ from pretrainer.objectives.traits import Requirements
 PROMPT_TOKENS = 12
 
 
+class PackingOptions(Section):
+    full_sentences: bool = True
+    """Whether to pack documents end to end. With `false`, each example comes from one document."""
+
+
 class LanguageModeling(Objective):
     """Next-token prediction on windows of documents."""
 
-    class Options(SmoothingOptions):
-        full_sentences: bool = True
-        """Whether to pack documents end to end. With `false`, each example comes from one
-        document."""
+    class Options(PackingOptions, SmoothingOptions):
+        pass
 
     requirements = Requirements(adds_special_tokens=False)
     mask = "causal"

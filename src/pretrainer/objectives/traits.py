@@ -28,6 +28,7 @@ class Requirements:
     # The trainer:
     is_contrastive: bool = False  # an example's loss depends on the rest of the global batch
     has_reference: bool = False  # the loss compares the model with its weights at step 0
+    has_teacher: bool = False  # the loss compares the model with the model `objective.teacher`
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,9 +20,16 @@ from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, find_routers
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
 from pretrainer.models.hf_wrapper.init import GroupedInitializer, to_meta
+from pretrainer.models.hf_wrapper.output_head import OutputHead, measure_output_head
 from pretrainer.models.hf_wrapper.sanitize import sanitize_config
 from pretrainer.models.model import select_asked, sequence_batch
 from pretrainer.nn.config import TASK_HEADS, Kernels
+from pretrainer.nn.distillation_loss import (
+    DistillationScore,
+    LazyLogits,
+    SoftTargets,
+    distillation_score,
+)
 from pretrainer.nn.lora import is_transposed
 from pretrainer.nn.loss import Score, cross_entropy_score
 from pretrainer.nn.param_spec import ParamSpec
@@ -284,9 +293,48 @@ class HFModel(ModelBase):
         decoder = {} if decoder_mask is None else {"decoder": decoder_mask}
         return self.balancer.forward_pass({"encoder": real} | decoder)
 
+    @cached_property
+    def output_head(self) -> OutputHead | None:
+        """How a causal model computes its logits, or None if they cannot be computed in chunks."""
+        tokens = self._trial_tokens()[0].flatten()[None, :4]
+        with torch.autocast(self.device.type, enabled=False):
+            layer = self.inner.get_output_embeddings()
+            return measure_output_head(layer, lambda: self._trial_logits({"inputs": tokens}))
+
+    def lazy_logits(self, batch: Batch) -> LazyLogits:
+        assert self.output_head is not None
+        return self.output_head.lazy_logits(lambda: self(batch, returns="logits"))[0]
+
+    def _distill(self, batch: Batch, targets: SoftTargets) -> DistillationScore:
+        assert self.output_head is not None
+        with self._routing(sequence_batch(batch)):
+            logits, outputs = self.output_head.lazy_logits(
+                lambda: self.inner(**self._inputs(batch))
+            )
+        labels = batch["labels"].flatten()
+        if (indices := batch.get("labels.indices")) is not None:
+            logits = replace(logits, hidden=logits.hidden.index_select(0, indices))
+            labels = labels[indices]
+        score = distillation_score(logits, labels, targets, self.kernels, indices is None)
+        return score._replace(loss=self._with_own_aux_loss(score.loss, outputs, batch))
+
+    def _with_own_aux_loss(self, loss: Tensor, outputs: Any, batch: Batch) -> Tensor:
+        """Add the load-balancing loss that a user's own mixture of experts returns in training."""
+        balance = None if self.balancer else getattr(outputs, "aux_loss", None)
+        if not self.training or balance is None:
+            return loss
+        coefficient = getattr(self.inner.config, "router_aux_loss_coef", 0.0)
+        return loss + coefficient * balance * (batch["labels"] >= 0).sum()
+
     def forward(
-        self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
+        self,
+        batch: Batch,
+        smoothing: float = 0.0,
+        returns: Returns = "scores",
+        targets: SoftTargets | None = None,
     ) -> dict[str, Any]:
+        if targets:
+            return {"lm": self._distill(batch, targets)}
         if returns == "states":
             return {"states": self.encode(sequence_batch(batch))}
         inputs = self._inputs(batch)
@@ -311,11 +359,7 @@ class HFModel(ModelBase):
         loss, correct = cross_entropy_score(
             logits.flatten(0, 1), batch["labels"].flatten(), smoothing
         )
-        balance = None if self.balancer else getattr(outputs, "aux_loss", None)
-        if self.training and balance is not None:  # from a user's own mixture of experts
-            coefficient = getattr(self.inner.config, "router_aux_loss_coef", 0.0)
-            loss = loss + coefficient * balance * (batch["labels"] >= 0).sum()
-        return {head: Score(loss, correct)}
+        return {head: Score(self._with_own_aux_loss(loss, outputs, batch), correct)}
 
     def _trial_tokens(self) -> tuple[Tensor, int]:
         """Return two sequences that differ in every token, and half their length."""
