@@ -97,7 +97,9 @@ def test_cuda_graphs_replay_prefetched_batches_and_give_the_same_losses(gpu, cor
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", [x for x in NAMES if x not in ("clip", "simcse", "retrieval")])
+@pytest.mark.parametrize(
+    "name", [x for x in NAMES if x not in ("clip", "simcse", "retrieval", "distill")]
+)
 def test_an_objective_matches_the_cpu_under_cuda_graphs(gpu, name):
     keys = [*STEADY, "model.layers=1", "train.steps=9", "train.stop_at=3"]
     trains(gpu, 3, *run_args(name, "gpu", *keys, GPU, "train.cuda_graphs=true"))

@@ -12,7 +12,7 @@ from pretrainer.training.load_config import load_config
 from support import corpus_for, tiny, with_thorough
 from task_files import PROMPT, task_file
 
-NAMES = [name for name in OBJECTIVES.names() if name != "tokenized"]
+NAMES = [name for name in OBJECTIVES.names() if name not in ("tokenized", "distill")]
 USUAL = ("bert", "mlm", "mt", "cls", "sft", "dpo", "classifier", "ner", "extractive_qa")
 
 

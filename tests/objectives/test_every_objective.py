@@ -42,8 +42,9 @@ CPU = torch.device("cpu")
 # The fraction of targets that stays visible by design. Other objectives hide them all.
 VISIBLE = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
-# `tokenized` is sft without text, and tests/tasks has the same tests for the tasks.
-NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
+# `tokenized` is sft without text, and tests/tasks has the same tests for the tasks. `distill` has
+# the examples of `lm` and needs a teacher, so test_distill.py has its tests.
+NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", "distill", *TASKS)]
 each_kind_of_head = pytest.mark.parametrize("name", with_thorough(NAMES, SIMILAR_OBJECTIVES))
 # tests/objectives/test_media.py has the same tests for image and audio objectives.
 on_text = pytest.mark.parametrize(

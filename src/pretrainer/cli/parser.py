@@ -24,7 +24,8 @@ main keys (docs/reference/config.md lists them all):
   out=FOLDER            the folder for checkpoints, logs and the final model
   objective=NAME        the training objective: lm (default), mlm, bert, albert,
                         bilm, t5, bart, gsg, mt, prefixlm, cls, cls_mlm, sft,
-                        dpo, tokenized, vit, beit, clip, vilt, dalle or s2t
+                        dpo, tokenized, vit, beit, clip, vilt, dalle, s2t or
+                        distill
   train.minutes=N       how long to train; or set train.steps, train.tokens or
                         train.epochs
   model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b or 7b

@@ -103,6 +103,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
     objective_class = find_objective(objective["name"])
     in_model = objective_class.options_stored_in_model if objective_class else ()
     data = config["data"] | corpora[0]
+    has_teacher = objective_class and objective_class.requirements.has_teacher
     return {
         "objective": {key: value for key, value in objective.items() if key not in in_model},
         "seq_len": config["data"]["seq_len"],
@@ -110,6 +111,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
         "step": step,
         "tokens": tokens,
         "base": model["path"] and public_model_name(model["path"]),
+        **({"teacher": public_model_name(objective["teacher"])} if has_teacher else {}),
         "data": [
             {"name": public_name(corpus["path"]), "weight": corpus.get("weight")}
             for corpus in corpora

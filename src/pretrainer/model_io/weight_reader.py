@@ -112,6 +112,10 @@ class FolderWeights(Mapping[str, "Tensor"]):
         )
 
     @property
+    def files(self) -> list[Path]:
+        return [self._folder / file for file in sorted(set(self._file_of.values()))]
+
+    @property
     def safetensors_files(self) -> list[Path]:
         infos = self._survey.file_infos.items()
         return [self._folder / file for file, info in infos if info.format == "safetensors"]

@@ -1,6 +1,9 @@
 """A frozen language model whose predictions another model learns."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from pretrainer.models.base import Batch, SliceReader
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import Kernels
 from pretrainer.nn.distillation_loss import LazyLogits
+from pretrainer.parallel.device import DTYPES
 from pretrainer.parallel.mesh import Mesh
 
 
@@ -33,11 +37,33 @@ class Teacher:
         """`classes` is the size of the vocabulary. Any further rows of the head are padding."""
         self._classes = classes
         self._sharded = mesh.dims.sharded
+        self._stands_in = False
         own_mesh = mesh if self._sharded else Mesh(mesh.device)  # DDP has no gradient to reduce
         shards = ParallelModel.allocate(frozen_arch(arch, precision), own_mesh, precision)
         shards.fill(lambda name, spec: read(name, spec.box))
         self.model: Any = shards.model.requires_grad_(False).eval()
         self.model.set_kernels(kernels.replace(compile=False, recompute=False))
+
+    @contextmanager
+    def without_collectives(self) -> Iterator[None]:
+        """Let one rank call `logits` alone. A sharded teacher then gives zeros."""
+        self._stands_in = self._sharded
+        try:
+            yield
+        finally:
+            self._stands_in = False
+
+    def _zeros(self, batch: Batch) -> LazyLogits:
+        tokens, arch = batch["inputs"], self.model.arch
+        zeros = partial(tokens.new_zeros, dtype=DTYPES[arch.frozen_dtype])
+        hidden, weight = (zeros(rows, arch.hidden_size) for rows in (tokens.numel(), self._classes))
+        return LazyLogits(hidden, weight, None, None)
+
+    def _forward(self, batch: Batch) -> LazyLogits:
+        if self._sharded and hasattr(self.model, "reset_iter_state"):  # not in older PyTorch
+            # FSDP lists every forward pass for a backward pass, which never comes here.
+            self.model.reset_iter_state()
+        return self.model.lazy_logits(batch)
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> LazyLogits:
@@ -45,10 +71,7 @@ class Teacher:
 
         All ranks that share a sharded teacher must call this together.
         """
-        if self._sharded and hasattr(self.model, "reset_iter_state"):  # not in older PyTorch
-            # FSDP lists every forward pass for a backward pass, which never comes here.
-            self.model.reset_iter_state()
-        logits = self.model.lazy_logits(batch)
+        logits = self._zeros(batch) if self._stands_in else self._forward(batch)
         hidden, classes = logits.hidden, self._classes
         if (indices := batch.get("labels.indices")) is not None:
             hidden = hidden.index_select(0, indices)

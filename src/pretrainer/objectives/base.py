@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -308,6 +309,10 @@ class Objective(ABC):
             for name, value in sums.items():
                 totals[name] = value.detach() + totals.get(name, 0.0)
         return totals
+
+    def without_collectives(self) -> AbstractContextManager[None]:
+        """Return a context in which `loss` needs no other rank, although it may then be wrong."""
+        return nullcontext()
 
     def metrics(
         self,

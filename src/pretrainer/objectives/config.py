@@ -95,6 +95,15 @@ class ObjectiveConfig(Section):
         """Parse the other keys with the objective's `Options` class."""
         return OBJECTIVES[self.name].Options.parse(self.model_extra or {}, "objective.")
 
+    @property
+    def teacher_name(self) -> str | None:
+        """`objective.teacher`, if the objective learns from a teacher."""
+        name = (self.model_extra or {}).get("teacher")
+        return name if name and OBJECTIVES[self.name].requirements.has_teacher else None
+
+    def with_teacher(self, name: str) -> "ObjectiveConfig":
+        return ObjectiveConfig.parse(self.model_dump(mode="json") | {"teacher": name})
+
     def with_options(self, options: Section) -> "ObjectiveConfig":
         return ObjectiveConfig.parse({"name": self.name, **options.model_dump(mode="json")})
 

@@ -1,7 +1,8 @@
-"""Knowledge distillation: learn a teacher's distribution over the next token (Hinton et al., 2015)."""
+"""Distillation: learn a teacher's distribution over the next token (Hinton et al., 2015)."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,9 @@ class Distillation(LanguageModeling):
     requirements = replace(LanguageModeling.requirements, has_teacher=True)
     options_stored_in_model = ("teacher",)
     teacher: Teacher  # which the trainer loads
+
+    def without_collectives(self) -> AbstractContextManager[None]:
+        return self.teacher.without_collectives()
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         counts = super().counts(batch)

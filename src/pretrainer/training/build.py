@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -24,6 +24,7 @@ from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.linear import raw_matmul
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.objectives.distill import Distillation
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import autocast, expandable_segments, pick_device, reproducible
@@ -36,6 +37,7 @@ from pretrainer.training.callbacks.profiler import Profiler
 from pretrainer.training.checkpointer import Checkpointer, load_checkpoint
 from pretrainer.training.config import Config
 from pretrainer.training.dataloader import Loader
+from pretrainer.training.distillation import load_teacher
 from pretrainer.training.final_export import rehearse_export
 from pretrainer.training.initial_weights import (
     from_pretrained,
@@ -214,6 +216,9 @@ def build_components(
             from pretrainer.training.hf_trainer.resume import take_over
 
             state = take_over(run, parallel_model, optimizer, data.base)
+    if data.teacher:
+        teacher = load_teacher(data.teacher, run, parallel_model, objective, comm)
+        cast(Distillation, objective).teacher = teacher
     return Components(
         data=data,
         sampler=sampler,

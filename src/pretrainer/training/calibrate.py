@@ -69,7 +69,7 @@ def _run_trial(run: ResolvedRun, components: Components) -> None:
     batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed=True)
     if len(batches) > 2:
         batches = [batches[0], batches[-1]]
-    with autocast(model.device, run.hardware.precision):
+    with autocast(model.device, run.hardware.precision), sampler.objective.without_collectives():
         on_device = [to_device(batch, model.device) for batch in batches]
         backward = components.optimizer.backward
         sampler.objective.step(model, on_device, sampler.counts(batches), backward)

@@ -28,10 +28,10 @@ _TOKENIZERS = ("tokenizer", "target_tokenizer")
 _OBJECT_KEYS = {"data": "train", "model": "path", **dict.fromkeys(_TOKENIZERS, "path")}
 
 
-def _object_at(settings: Mapping[str, Any], section: str) -> Any:
-    """Return the `path` of a section if it is an object, and otherwise None."""
+def _object_at(settings: Mapping[str, Any], section: str, key: str = "path") -> Any:
+    """Return the value of a section's `key` if it is an object, and otherwise None."""
     values = settings.get(section)
-    path = values.get("path") if isinstance(values, Mapping) else None
+    path = values.get(key) if isinstance(values, Mapping) else None
     return None if isinstance(path, str | os.PathLike | int | float | list) else path
 
 
@@ -61,6 +61,12 @@ def store_objects(settings: Mapping[str, Any], must_exist: bool = True) -> dict[
 
         path = store_model(model, _object_at(settings, "tokenizer"), "model.path")
         stored["model"] = {**settings["model"], "path": path}
+    if (teacher := _object_at(settings, "objective", "teacher")) is not None:
+        from pretrainer.model_io.objects.model import store_model
+
+        # Without the student's tokenizer, so that the teacher's own can be compared with it.
+        path = store_model(teacher, None, "objective.teacher")
+        stored["objective"] = {**settings["objective"], "teacher": path}
     return stored
 
 
@@ -70,7 +76,13 @@ def store_grid(grid: Mapping[str, Sequence[Any]], config: object) -> dict[str, l
     tokenizer = {"path": _object_at(shared, "tokenizer")}
 
     def store(key: str, value: Any) -> Any:
-        if key not in ("data.train", "data.valid", "model.path", "tokenizer.path"):
+        if key not in (
+            "data.train",
+            "data.valid",
+            "model.path",
+            "tokenizer.path",
+            "objective.teacher",
+        ):
             return value
         section, name = key.split(".")
         return store_objects({"tokenizer": tokenizer, section: {name: value}})[section][name]

@@ -78,9 +78,10 @@ def require_same_vocabulary(config: Config, stored: Processor) -> None:
 
 def require_same_data_on_all_ranks(data: PreparedData, comm: Comm) -> None:
     digests = comm.all_gather_object(value_digest(describe_data(data)))
+    what = "other text or another objective.teacher" if data.teacher else "other text"
     for rank, digest in enumerate(digests):
         if digest != digests[0]:
             raise UserError(
-                f"data: rank {rank} finds other text than rank 0 does. "
+                f"data: rank {rank} finds {what} than rank 0 does. "
                 "Give every machine the same files."
             )

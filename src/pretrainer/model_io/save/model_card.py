@@ -173,7 +173,7 @@ def _corpus_shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
-    rows = {"Continued from": training.get("base")}
+    rows = {"Continued from": training.get("base"), "Distilled from": training.get("teacher")}
     if "step" in training:
         rows["Objective"] = training["objective"]["name"]
         rows["Training"] = f"{training['tokens']:,} tokens in {training['step']:,} steps"

@@ -35,6 +35,7 @@ from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.processor import build_processor
+from pretrainer.training.inputs.teacher import TeacherSource, find_teacher
 
 SPLITS = ("train", "validation", "test", "all")
 
@@ -52,6 +53,7 @@ class PreparedData:
     base: PretrainedSource | None  # the pretrained model to start from
     train: list[PreparedCorpus]
     valid: list[PreparedCorpus]
+    teacher: TeacherSource | None = None
 
     @property
     def datasets(self) -> list[TokenizedDataset]:
@@ -85,6 +87,8 @@ class PreparedData:
         objective = objective_class(config)
         options = with_embedding_defaults(objective, section.options(), self.base)
         options = objective.resolve_options(options, self.datasets, base_labels)
+        if self.teacher:
+            options = options.replace(teacher=self.teacher.pinned_name)
         return config.replace(objective=section.with_options(options))
 
     def batch_sampler(self, config: Config) -> BatchSampler:
@@ -275,13 +279,18 @@ def prepare_data(
     if resumed and config.model.path and config.model.trust_remote_code:
         register_remote_code(config.model.path)
     base = None if resumed else _find_base_model(config, verified_step)
-    processor = processor or build_processor(config, base, train)
+    teacher = find_teacher(config)
+    if processor is None:
+        with_tokenizer = teacher.lend_tokenizer(config, train) if teacher else config
+        processor = build_processor(with_tokenizer, base, train)
+    if teacher:
+        teacher.require_vocabulary(processor.input_tokenizer)
     layout = OBJECTIVES[config.objective.name].layout
     tokenize = tokenize or partial(prepare_corpus, device=config.train.device)
     with Workers(config.engine, on_slow) as workers:
         prepare = partial(tokenize, processor=processor, layout=layout, workers=workers)
         data = PreparedData(
-            processor, base, *_prepare_all(train, valid, processor, layout, prepare)
+            processor, base, *_prepare_all(train, valid, processor, layout, prepare), teacher
         )
     if not quiet:
         for corpus in data.train:

@@ -129,7 +129,7 @@ def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
     """
     if not OBJECTIVES[config.objective.name].requirements.has_teacher:
         return None
-    if not (name := config.objective.model_dump().get("teacher")):
+    if not (name := config.objective.teacher_name):
         raise UserError(
             f"{KEY}: this key is required. Name the model to learn from, as in {KEY}=runs/large"
         )

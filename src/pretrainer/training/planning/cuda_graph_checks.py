@@ -24,6 +24,11 @@ def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | N
             f"train.cuda_graphs: the objective {name} has a `step` of its own, which a graph "
             "would bypass. Remove train.cuda_graphs."
         )
+    if OBJECTIVES[name].requirements.has_teacher:
+        raise UserError(
+            f"train.cuda_graphs: the objective {name} runs a teacher, which is not captured in a "
+            "graph. Remove train.cuda_graphs."
+        )
     if arch and arch.hf_model:
         raise UserError(
             f"train.cuda_graphs: {arch.family} uses the transformers implementation, whose Python "

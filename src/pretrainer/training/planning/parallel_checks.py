@@ -53,6 +53,8 @@ def round_batch_size(size: int, dims: ParallelDims) -> int:
 def _why_objective_cannot(name: str, key: str) -> str | None:
     """Return why the objective rules out one of `_SPLITS`, or None."""
     objective = OBJECTIVES[name]
+    if objective.requirements.has_teacher:
+        return f"the objective {name} runs its teacher under data parallelism and FSDP only"
     if key == "pipeline":
         reasons = {
             "is a task, which a pipeline does not run": objective.is_task,

@@ -21,6 +21,7 @@ from pretrainer.training.inputs.corpora import PreparedData
 MAY_CHANGE = (
     *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub.", "engine."),
     "model.trust_remote_code",
+    "objective.teacher",  # whose fingerprint is compared instead
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
     *("train.micro_batch_size", "train.activation_checkpointing", "train.fp8", "train.cuda_graphs"),
@@ -40,8 +41,12 @@ _FIX = "Undo the change, or name a new `out` to start another run."
 
 
 def describe_data(data: PreparedData) -> dict[str, list[dict[str, Any]]]:
-    """Return each corpus's weight, fingerprint and size, which a resume must reproduce."""
-    return {
+    """Return each corpus's weight, fingerprint and size, which a resume must reproduce.
+
+    A teacher gives the targets, so its fingerprint is among them.
+    """
+    teachers = {"teacher": [{"fingerprint": data.teacher.fingerprint}]} if data.teacher else {}
+    return teachers | {
         split: [
             {"weight": corpus.corpus_files.corpus.weight}
             | {key: corpus.summary()[key] for key in ("fingerprint", "records", "tokens")}
@@ -120,7 +125,15 @@ class RunManifest(Section):
         return changes
 
     def pin_base_model(self, config: Config) -> Config:
-        """Return `config` with its Hub model pinned to the commit that this run began from."""
+        """Return `config` with its Hub models pinned to the commits that this run began with."""
+        teacher = self.config["objective"].get("teacher")
+        name = config.objective.teacher_name
+        if (
+            name
+            and name == self.requested["objective"].get("teacher")
+            and split_revision(teacher)[1]
+        ):
+            config = config.replace(objective=config.objective.with_teacher(teacher))
         path = self.config["model"]["path"]
         is_pinned = path and split_revision(path)[1]
         if is_pinned and config.model.path == self.requested["model"]["path"]:
@@ -140,6 +153,12 @@ class RunManifest(Section):
 
     def require_same_data(self, config: Config, data: PreparedData) -> None:
         now = describe_data(data)
+        if now.get("teacher") != self.data.get("teacher"):
+            raise UserError(
+                f"objective.teacher: {config.objective.teacher_name} has other weights or another "
+                f"config than the teacher that the run in {config.out} began with. Name that one, "
+                "or a new `out` to start another run."
+            )
         for split in ("valid", "train"):
             if len(now[split]) != len(self.data[split]):
                 raise UserError(
@@ -187,6 +206,10 @@ class RunManifest(Section):
                     and not (same_speed and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
                 }
                 resumed = resumed.replace(**{name: getattr(resumed, name).replace(**changes)})
+            elif name == "objective" and section.teacher_name:
+                resumed = resumed.replace(
+                    objective=resumed.objective.with_teacher(section.teacher_name)
+                )
             elif name in MAY_CHANGE or f"{name}." in MAY_CHANGE:
                 resumed = resumed.replace(**{name: section})
         return resumed
