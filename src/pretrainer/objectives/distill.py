@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pretrainer.core.config import Location
 from pretrainer.data.sampling.collate import Arrays
-from pretrainer.objectives.lm import LanguageModeling, PackingOptions
+from pretrainer.objectives.lm import LanguageModeling, WindowOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Distillation(LanguageModeling):
     """Trains on the examples of `lm`, against a teacher. Validation is that of `lm`."""
 
-    class Options(PackingOptions):
+    class Options(WindowOptions):
         teacher: Location | None = None
         """The causal language model to learn from: a run, a model folder or a Hub name, with the
         student's vocabulary. On a resume, it may have moved but not changed."""

@@ -18,7 +18,7 @@ from pretrainer.objectives.traits import Requirements
 PROMPT_TOKENS = 12
 
 
-class PackingOptions(Section):
+class WindowOptions(Section):
     full_sentences: bool = True
     """Whether to pack documents end to end. With `false`, each example comes from one document."""
 
@@ -26,7 +26,7 @@ class PackingOptions(Section):
 class LanguageModeling(Objective):
     """Next-token prediction on windows of documents."""
 
-    class Options(PackingOptions, SmoothingOptions):
+    class Options(WindowOptions, SmoothingOptions):
         pass
 
     requirements = Requirements(adds_special_tokens=False)

@@ -1,7 +1,6 @@
 """Finds `objective.teacher`, and checks that it suits the run, before any weight is read."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from functools import cached_property
 from pretrainer.checkpoint import store
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, user_path, value_digest
+from pretrainer.core.files import file_digest, value_digest
 from pretrainer.core.hub import pin_revision
 from pretrainer.core.storage import in_parallel
 from pretrainer.data.discovery.corpus_files import CorpusFiles
@@ -36,11 +35,8 @@ class TeacherSource:
 
     @property
     def pinned_name(self) -> str:
-        """A name that works from any folder, and has the commit of a model on the Hub."""
-        name = self.model.name
-        if "://" not in name and (path := user_path(name)).exists():
-            return os.path.abspath(path)
-        return pin_revision(name, self.model.folder)
+        """Its name, with the commit if it is on the Hub."""
+        return pin_revision(self.model.name, self.model.folder)
 
     @property
     def max_length(self) -> float:
@@ -144,4 +140,9 @@ def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
         raise UserError(f"{KEY}: {error}") from None
     teacher = TeacherSource(model, processor.tokenizer if processor else None)
     teacher.require_length(config.data.seq_len, "data.seq_len")
+    if config.data.isolate_documents is True and model.arch.encoder != "transformer":
+        raise UserError(
+            f"data.isolate_documents: the teacher {name} carries its state across a row. Set it "
+            "to false."
+        )
     return teacher

@@ -24,6 +24,7 @@ from pretrainer.objectives.sft import ChatTuning
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData, objective_class
 from pretrainer.training.inputs.processor import choose_patches
+from pretrainer.training.inputs.teacher import TeacherSource, find_teacher
 from pretrainer.training.inputs.tokenizer import named_tokenizers
 from pretrainer.training.planning.scaling_rules import max_vocab_size
 
@@ -68,6 +69,7 @@ class DataStats:
     base: PretrainedSource | None = None  # the pretrained model to start from
     base_vocab_size: int | None = None  # of the tokenizer that `base` was trained with
     chat_length: Callable[[], int] | None = None  # for `sft`: what fits nearly all conversations
+    teacher: TeacherSource | None = None
 
 
 def measure_data(config: Config, data: PreparedData) -> DataStats:
@@ -81,6 +83,7 @@ def measure_data(config: Config, data: PreparedData) -> DataStats:
 
     vocab_size = data.processor.vocab_size
     stats = DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)
+    stats = replace(stats, teacher=data.teacher)
     if issubclass(objective_class(config), ChatTuning):
         return replace(stats, chat_length=partial(fitting_length, data.datasets, 0, input_lengths))
     return stats
@@ -151,9 +154,12 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     if config.train.epochs and not corpus_tokens:
         raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
     base = find_base_without_weights(config)
+    teacher = find_teacher(config, weights=False)
     size = value_or(config.model.vocab_size, value_or(config.tokenizer.vocab_size, 0))
     if base:
         size = base.arch.vocab_size
+    elif teacher and teacher.tokenizer:
+        size = value_or(config.model.vocab_size, teacher.tokenizer.size)
     elif not size and (named := named_tokenizers(config.tokenizer)):
         size = named.vocab_size
     elif config.model.vocab_size == "auto" and not config.tokenizer.path:
@@ -164,4 +170,5 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
         lambda candidate: _assume_examples(candidate, base, vocab_size, corpus_tokens),
         lambda default: objective_class(config).auto_seq_len(default, ()),
         base,
+        teacher=teacher,
     )

@@ -82,7 +82,10 @@ class _Sizer:
 
     def examples(self, hidden_size: int) -> ExampleStats:
         config = self.config
-        seq_len = value_or(config.data.seq_len, self._auto_seq_len(hidden_size))
+        auto_seq_len = self._auto_seq_len(hidden_size)
+        if self.stats.teacher:
+            auto_seq_len = int(min(auto_seq_len, self.stats.teacher.max_length))
+        seq_len = value_or(config.data.seq_len, auto_seq_len)
         if seq_len not in self._examples_by_length:
             candidate = config.replace(data=config.data.replace(seq_len=seq_len))
             self._examples_by_length[seq_len] = self.stats.examples_for(candidate)
@@ -187,6 +190,8 @@ def with_absolute_paths(config: Config) -> Config:
             paths = {name: _absolute(getattr(section, name, None)) for name in ("path", "merges")}
             local = {name: path for name, path in paths.items() if path and os.path.exists(path)}
             changes[key] = section.replace(**local)
+    if (teacher := _absolute(config.objective.teacher_name)) and os.path.exists(teacher):
+        changes["objective"] = config.objective.with_teacher(teacher)
     return config.replace(**changes)
 
 
@@ -250,6 +255,8 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     arch = sizer.architecture()
     if config.data.isolate_documents == "auto":
         isolate = _auto_isolate_documents(config, arch, sizer.examples(arch.hidden_size))
+        if isolate and stats.teacher:  # both models must see the same text before each token
+            isolate = can_isolate(stats.teacher.model.arch)
         config = config.replace(data=config.data.replace(isolate_documents=isolate))
         sizer = _Sizer(config, stats, hardware)
     examples = sizer.examples(arch.hidden_size)
