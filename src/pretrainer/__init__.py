@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pretrainer.api.evaluation import evaluate, write_cases
     from pretrainer.api.inference import chat, embed, fill_mask, generate
     from pretrainer.api.prediction import predict
+    from pretrainer.api.sweep import sweep
     from pretrainer.api.tokenizers import extend_tokenizer, train_tokenizer
     from pretrainer.api.training import doctor, finetune, plan, prepare, preview, train
     from pretrainer.api.transformers import init_model, load_model, load_tokenizer
@@ -67,6 +68,7 @@ __all__ = [
     "register_model",
     "register_objective",
     "replace_pickles",
+    "sweep",
     "train",
     "train_tokenizer",
     "write_cases",
@@ -79,6 +81,7 @@ _MODULES = {
     "api.transformers": "init_model load_model load_tokenizer",
     "api.prediction": "predict",
     "api.training": "doctor finetune plan prepare preview train",
+    "api.sweep": "sweep",
     "api.evaluation": "evaluate write_cases",
     "api.inference": "chat embed fill_mask generate",
     "api.tokenizers": "extend_tokenizer train_tokenizer",

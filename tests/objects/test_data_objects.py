@@ -364,7 +364,7 @@ def test_an_object_in_place_of_a_section_or_an_override_is_refused():
 
 
 def test_overrides_need_no_config_before_them(monkeypatch):
-    monkeypatch.setattr("pretrainer.training.sweep.train_all_folds", lambda config, _: config)
+    monkeypatch.setattr("pretrainer.training.sweep.folds.train_all_folds", lambda config, _: config)
     config = pretrainer.finetune("classifier_cv", "data.folds=2", "data.train=a.tsv", "out=run")
     assert config.data.folds == 2
     assert load_config("out=run", data=False).out == "run"

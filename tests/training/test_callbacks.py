@@ -168,7 +168,7 @@ def test_unusable_callbacks_are_refused_before_the_run_starts(corpus):
 @pytest.mark.integration
 def test_callback_and_the_checks_before_a_run_need_no_torch():
     code = (
-        "import sys, pretrainer, pretrainer.training.sweep; pretrainer.Callback;"
+        "import sys, pretrainer, pretrainer.training.sweep.grid; pretrainer.Callback;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

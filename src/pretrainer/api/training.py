@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from pretrainer.training.config import Config, ConfigSource
 
 
-def _load_run_config(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
+def load_run_config(
+    config: "ConfigSource", overrides: Sequence[str], data: bool = True
+) -> "Config":
+    """Load a config that must have `out`, and with `data` also `data.train`."""
     from pretrainer.training.load_config import load_config
 
-    settings = load_config(config, overrides)
+    settings = load_config(config, overrides, data=data)
     if settings.out is None:
         raise UserError("out: this key is required. Name the run's folder, as in out=runs/first")
     return settings
@@ -36,7 +39,7 @@ def train(
     from pretrainer.parallel.launchers import report_error_once
 
     with report_error_once():
-        settings = _load_run_config(config, overrides)
+        settings = load_run_config(config, overrides)
     from pretrainer.training.launch import launch
 
     return launch(settings, callbacks)
@@ -56,22 +59,21 @@ def finetune(
     """
     from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
     from pretrainer.parallel.launchers import report_error_once
-    from pretrainer.training import sweep
     from pretrainer.training.load_config import is_override
-    from pretrainer.training.objects import store_grid
+    from pretrainer.training.sweep.folds import train_all_folds
+    from pretrainer.training.sweep.grid import expand_task_alias, grid_search, plain_grid
 
     if is_override(config):  # it must come after the task's defaults
         config, overrides = None, (str(config), *overrides)
     with report_error_once():
-        task, defaults, grid = sweep.expand_task_alias(task, grid)
+        task, defaults, grid = expand_task_alias(task, grid)
         if task not in (*ALIASES, *OBJECTIVES.names()):
             raise UserError(f"There is no task {task!r}. {suggest(task, TASKS)}")
-        if any(not isinstance(x, list | tuple) or not x for x in (grid or {}).values()):
-            raise UserError("--grid: give each key a list, as in 'optim.lr=[3e-5, 1e-4]'.")
-        settings = _load_run_config(config, [*defaults, *overrides, f"objective={task}"])
+        grid = plain_grid(grid or {}, config)
+        settings = load_run_config(config, [*defaults, *overrides, f"objective={task}"], not grid)
     if grid:
-        return sweep.grid_search(settings, store_grid(grid, config), callbacks)
-    return sweep.train_all_folds(settings, callbacks)
+        return grid_search(settings, grid, callbacks)
+    return train_all_folds(settings, callbacks)
 
 
 @releases_cache()

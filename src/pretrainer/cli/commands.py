@@ -1,8 +1,10 @@
 """Runs each command: calls the Python API, and formats the result for the terminal."""
 
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pretrainer
@@ -16,6 +18,7 @@ from pretrainer.cli.render.inspect import fail_on_message, format_inspection
 from pretrainer.cli.render.metrics import format_scores, format_values
 from pretrainer.cli.render.plan import format_plan
 from pretrainer.cli.render.preview import format_examples
+from pretrainer.cli.render.sweep import format_sweep, format_trials
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, escape_controls, one_line, pluralize
 from pretrainer.core.errors import PretrainerError, UserError
@@ -39,8 +42,13 @@ def _corpora(args: Namespace) -> Any:
 
 def _config_args(args: Namespace) -> list[Any]:
     """Return the recipe or config file (None if there is none), followed by the overrides."""
-    if args.words and ("=" not in args.words[0] or args.words[0].endswith("/config.yaml")):
-        return args.words
+    first = args.words[0] if args.words else "="
+    if (
+        "=" not in first
+        or first.endswith("/config.yaml")
+        or os.path.isdir(os.path.expanduser(first))
+    ):
+        return args.words  # the folder of a sweep's trial has an = in its name
     return [None, *args.words]
 
 
@@ -114,13 +122,46 @@ def _train(args: Namespace) -> Outcome:
     return _training_outcome(pretrainer.train(*_config_args(args)))
 
 
-def _finetune(args: Namespace) -> Outcome:
-    from pretrainer.core.overrides import parse_override
+def _grid(args: Namespace) -> dict[str, Any]:
+    """Parse the arguments of `--grid`. A value is a list even for a key such as `model.path`."""
+    from pretrainer.core.overrides import parse_list_override
 
+    grid = {}
+    for key, values in map(parse_list_override, args.grid):
+        if key in grid:
+            raise UserError(f"--grid: {key} is given twice. Put all its values in one list.")
+        grid[key] = values
+    return grid
+
+
+@contextmanager
+def _printing_failed_trials() -> Iterator[None]:
+    """Still print the trials of a sweep that their failures have left without a result."""
+    from pretrainer.training.sweep.trial import TrialsFailed
+
+    try:
+        yield
+    except TrialsFailed as error:
+        result = {"trials": error.trials, "best": None}
+        outcome = result, format_trials(result)
+        raise FailedWithResult(str(error), error.exit_status, outcome) from None
+
+
+def _finetune(args: Namespace) -> Outcome:
     keep_freed_memory()
     allow_early_exit()
-    grid = dict(map(parse_override, args.grid))
-    return _training_outcome(pretrainer.finetune(args.task, *_config_args(args), grid=grid))
+    with _printing_failed_trials():
+        result = pretrainer.finetune(args.task, *_config_args(args), grid=_grid(args))
+    if "trials" not in result:
+        return _training_outcome(result)
+    return result, f"{format_trials(result)}\n\n{_training_outcome(result)[1]}".rstrip()
+
+
+def _sweep(args: Namespace) -> Outcome:
+    keep_freed_memory()
+    with _printing_failed_trials():
+        result = pretrainer.sweep(*_config_args(args), grid=_grid(args))
+    return result, format_sweep(result)
 
 
 def _plan(args: Namespace) -> Outcome:
@@ -361,6 +402,7 @@ def _tencentpretrain(args: Namespace) -> Outcome:
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
     "finetune": _finetune,
+    "sweep": _sweep,
     "plan": _plan,
     "doctor": _doctor,
     "curate": _curate,

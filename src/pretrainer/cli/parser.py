@@ -88,6 +88,17 @@ main keys (docs/guides/curation.md explains them all):
 example:
   pretrainer curate data.train=crawl/ out=curated curate.preset=web
 """
+SWEEP_EPILOG = """\
+main keys, in addition to those of `pretrainer train --help`:
+  out=FOLDER              holds a run for each trial; repeat the command to resume
+  validation.metric=NAME  what ranks the trials (default: the validation loss)
+  engine.trials=N         how many train at once (default: as many as fit)
+  engine.ray=ADDRESS      train them on this Ray cluster
+
+example:
+  pretrainer sweep data.train=books.txt train.tokens=2M out=runs/grid \\
+      --grid 'optim.lr=[0.003, 0.01, 0.03]' --grid 'model.width=[64, 128]'
+"""
 FINETUNE_EPILOG = """\
 tasks (docs/guides/tasks.md describes their file formats and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking,
@@ -198,6 +209,10 @@ def _add_training_commands(commands: Any) -> None:
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     text = "train once with each value and keep the best run; may be repeated"
     _argument(parser, "--grid", "KEY=[A,B]", text, action="append", default=[])
+
+    summary = "train a grid of settings side by side, and name the best"
+    add = partial(_argument, _add_config_command(commands, "sweep", summary, SWEEP_EPILOG))
+    add("--grid", "KEY=[A,B]", "the values to try; may be repeated", action="append", default=[])
 
     summary = "estimate a run's memory and time; suggest its parallelism"
     add = partial(_argument, _add_config_command(commands, "plan", summary))

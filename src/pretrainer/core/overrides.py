@@ -187,3 +187,9 @@ def parse_override(argument: str) -> tuple[str, Any]:
             f"{argument!r} is not a setting. Write key=value, with no spaces around the =."
         )
     return key, _parse_value(key, text)
+
+
+def parse_list_override(argument: str) -> tuple[str, Any]:
+    """Split `key=[a, b]` into its key and its list, whatever kind of value the key takes."""
+    key, value = parse_override(argument)
+    return key, _parse_value(f"{key}[]", value) if isinstance(value, str) else value

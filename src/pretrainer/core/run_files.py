@@ -6,6 +6,7 @@ from collections.abc import Collection
 LOCK = ".lock"
 LEASE = ".lease"  # a folder that replaces the lock on an object store
 OBJECTS = "objects"  # copies of the data and the models that were passed from Python
+TRIAL_LOGS = "logs"  # in a sweep's folder, the subfolder with a log for each trial
 # The two names that `prepare --save` writes in its folder.
 CORPUS_MANIFEST, CORPUS_SHARDS = "pretrainer-corpus.json", "pretrainer-shards"
 

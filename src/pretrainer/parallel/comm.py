@@ -76,4 +76,11 @@ class Comm:
         return self
 
 
+class LocalRanks(Comm):
+    """Pretends that `size` ranks share this machine, to plan their run without starting them."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.local_size = size
+
+
 SINGLE_PROCESS = Comm()

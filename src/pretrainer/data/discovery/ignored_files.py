@@ -9,7 +9,13 @@ from functools import cache
 from typing import NamedTuple
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.run_files import CORPUS_MANIFEST, CORPUS_SHARDS, is_run_file, is_run_folder
+from pretrainer.core.run_files import (
+    CORPUS_MANIFEST,
+    CORPUS_SHARDS,
+    TRIAL_LOGS,
+    is_run_file,
+    is_run_folder,
+)
 from pretrainer.data.io.formats import FORMAT_BY_EXTENSION, extension_of
 
 TOOL_FOLDERS = (
@@ -42,6 +48,10 @@ class FolderInfo(NamedTuple):
     is_cache: bool
     metadata_files: Collection[str]  # files that describe the folder and are not data
     dataset_files: Collection[str] | None  # the Arrow files that `datasets` lists in state.json
+
+    @property
+    def is_sweep(self) -> bool:
+        return "search.json" in self.metadata_files
 
 
 class _Lineage(NamedTuple):
@@ -116,6 +126,9 @@ class IgnoredFiles:
         if (lineage := self._lineage(parent)).is_tool_folder:
             return True
         if any(is_run_file(path.removeprefix(run).lstrip("/")) for run in lineage.runs):
+            return True
+        above, _, parent_name = parent.rpartition("/")
+        if parent_name == TRIAL_LOGS and name.endswith(".log") and self._folder(above).is_sweep:
             return True
         folder = self._folder(parent)
         if folder.dataset_files is not None and name.endswith(".arrow"):

@@ -49,6 +49,11 @@ def selected_runs(name: str) -> list[str]:
     if "://" in name or not (path := user_path(name) / SEARCH).is_file():
         return [name]
     chosen = read_versioned(path, "search", SEARCH_VERSION)["chosen"]
+    if not chosen:
+        raise UserError(
+            f"{name} holds a sweep that has not named a best trial. Let it finish, or name one of "
+            "the runs in it."
+        )
     return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 
 

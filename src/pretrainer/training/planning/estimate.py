@@ -11,7 +11,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
-from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.comm import LocalRanks
 from pretrainer.parallel.config import ParallelConfig, divisors
 from pretrainer.training.config import Config
 from pretrainer.training.float8 import NEEDS_NEWER_GPU, choose_layers
@@ -30,13 +30,6 @@ SAFE_MEMORY_FRACTION = 0.92  # the allocator wastes the rest
 MIN_SPEEDUP = 1.15  # that a more complex layout needs over a simpler one to be suggested
 MIN_CONTEXT_SLICE = 2048  # the fewest tokens of a sequence that a suggestion leaves on a rank
 ASSUMED_STEPS = 10_000  # for a budget in epochs, whose length only the data can tell
-
-
-class _LocalRanks(Comm):
-    """Pretends that `size` ranks share this machine, without starting them."""
-
-    def __init__(self, size: int) -> None:
-        self.size = self.local_size = size
 
 
 def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardware:
@@ -58,7 +51,7 @@ def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardw
         device = torch.device("cuda")
         hardware = Hardware(device, profile, precision, memory, HOST_MEMORY, world_size)
     else:
-        hardware = find_hardware(config.train, _LocalRanks(world_size))
+        hardware = find_hardware(config.train, LocalRanks(world_size))
         flops = hardware.profile.flops
         if hardware.device.type == "cpu":  # the ranks share the cores that were measured
             flops = {key: value / world_size for key, value in flops.items()}
