@@ -32,7 +32,7 @@ PHASES = {
     "steps": "trainer.Trainer.train_step",
     "saving": "checkpointer.Checkpointer._write",
     "pruning": "checkpointer.store.Checkpoints._remove",
-    "validation": "validator.Validator.score_subset",
+    "validation": "validator.Validator.between_steps",
     "last validation": "validator.Validator.final_metrics",
     "export": "final_export.export_model",
     "report": "finish.write_report",

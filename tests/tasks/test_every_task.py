@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pretrainer.core.config import flatten
 from pretrainer.objectives.config import TASKS
 
 from every_run import SIMILAR_TASKS
@@ -48,7 +49,11 @@ def test_a_task_learns_and_eval_and_predict_agree_with_validation(task):
     files = str(task_file(task, "dev", COUNT)).strip("[]").split(", ")
     again = succeed("eval", "run", *(arg for file in files for arg in ("--data", file)))
     assert again.keys() == valid.keys()
-    for key, value in valid.items():
+    if len(files) > 1:
+        alone = succeed("eval", "run", "--data", files[-1])
+        assert [*valid["sources"].values()][-1] == pytest.approx(alone, abs=1e-4)
+    again = flatten(again)
+    for key, value in flatten(valid).items():
         assert again[key] == (pytest.approx(value, abs=1e-4) if type(value) is float else value)
     lines = command("predict", "run", "--data", files[0]).out.splitlines()
     first, rest = PREDICTION_FORMAT.get(task, ("label", COUNT))
@@ -56,7 +61,7 @@ def test_a_task_learns_and_eval_and_predict_agree_with_validation(task):
     assert "Example 3, from" in command("preview", "run/config.yaml").out
     assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
     logged = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-    assert [line["step"] for line in logged if "valid_loss" in line] == [45, 90]
+    assert [line["step"] for line in logged if "valid_loss" in line] == [0, 45, 90]
 
 
 @pytest.mark.parametrize("task", with_thorough(TASKS, SIMILAR_TASKS))

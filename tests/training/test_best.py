@@ -22,7 +22,9 @@ def overfit():
 
 def held_out(run, metric="loss"):
     lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return [(line["step"], line[f"valid_{metric}"]) for line in lines if "valid_loss" in line]
+    validations = [line for line in lines if "valid_loss" in line]
+    assert [line["step"] for line in validations].count(0) == 1
+    return [(line["step"], line[f"valid_{metric}"]) for line in validations[1:]]
 
 
 def test_the_best_step_is_exported_and_a_resume_stops_at_the_same_one(overfit):

@@ -66,7 +66,8 @@ def test_the_hooks_come_in_order_and_get_the_logged_metrics(corpus):
     recorder = Recorder()
     train_with([recorder], corpus, "train.steps=2", "validation.every=1", "checkpoint.every=1")
     assert recorder.calls == [
-        *("start 0", "before 1", "after 1", "step 1", "validation 1", "checkpoint 1"),
+        *("start 0", "validation 0"),
+        *("before 1", "after 1", "step 1", "validation 1", "checkpoint 1"),
         *("before 2", "after 2", "step 2", "checkpoint 2", "validation 2", "end 2 True"),
     ]
     assert recorder.lines == step_lines(Path("run"))
@@ -85,7 +86,14 @@ def test_each_background_save_is_reported_once(corpus):
 def test_the_steps_that_time_a_budget_call_no_hook(corpus):
     recorder = Recorder()
     fit(corpus, "run", "train.minutes=0.1", "train.stop_at=1", callbacks=[recorder])
-    assert recorder.calls == ["start 0", "before 1", "after 1", "step 1", "checkpoint 1"]
+    assert recorder.calls == [
+        "start 0",
+        "validation 0",
+        "before 1",
+        "after 1",
+        "step 1",
+        "checkpoint 1",
+    ]
 
 
 def test_a_requested_stop_saves_and_resumes_exactly(corpus):

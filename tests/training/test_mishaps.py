@@ -77,7 +77,7 @@ def test_a_full_disk_under_the_log_is_reported_and_the_background_save_finishes(
     corpus, uninterrupted, monkeypatch
 ):
     def full_after_a_save(path, mode="r", *args, **options):
-        fails = mode == "a" and len(whole_log("run")) == 4  # three steps and a validation
+        fails = mode == "a" and len(whole_log("run")) == 5  # three steps and two validations
         return builtins.open("/dev/full" if fails else path, mode, *args, **options)
 
     write = checkpointer.save_shards

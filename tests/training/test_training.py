@@ -162,7 +162,7 @@ def test_validation_runs_periodically_without_changing_the_run(corpus):
     train(corpus, "busy", *args, "validation.every=4")
     assert_same_run(Path("busy"), Path("quiet"))
     lines = map(json.loads, Path("busy/metrics.jsonl").read_text().splitlines())
-    assert [line["step"] for line in lines if "valid_bits_per_byte" in line] == [4, 8, 9]
+    assert [line["step"] for line in lines if "valid_bits_per_byte" in line] == [0, 4, 8, 9]
 
 
 def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
@@ -292,7 +292,7 @@ def test_tensorboard_gets_each_step_once(corpus):
     for name in ("tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds"):
         expected = [line[name] for line in step_lines(Path("run"))]
         assert [x.value for x in logged.Scalars(f"train/{name}")] == pytest.approx(expected)
-    assert logged.Scalars("valid/bits_per_byte")[-1].step == 5
+    assert [x.step for x in logged.Scalars("valid/bits_per_byte")] == [0, 5]
 
 
 def test_wandb_gets_the_metrics(corpus):

@@ -60,6 +60,12 @@ def _check_delimiter(text: str) -> str:
     return text
 
 
+def _check_name(name: str) -> str:
+    if not name or not name.isprintable() or name != name.strip():
+        raise ValueError(f"expected a short name on one line, such as wiki, not {name!r}.")
+    return name
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -139,6 +145,9 @@ class Corpus(Reading, Folds):
 
     path: Location
     """The file, folder, glob, URL or `hf://` name of the corpus."""
+    name: Annotated[str, AfterValidator(_check_name)] | None = None
+    """The name under which [its validation metrics](evaluation.md#each-source) are reported. The
+    default is the end of its path."""
     weight: NonNegativeFloat | None = None
     """The corpus's share of the tokens; 0 leaves it out. Give a weight to every entry or none."""
     split: str | None = Field(default=None, pattern=r"^\w+$")
@@ -162,6 +171,9 @@ def _check_corpora(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
         raise ValueError("every weight is 0. Raise one.")
     if any(corpus.folds for corpus in corpora):
         raise ValueError("folds are drawn over all entries. Set data.folds instead.")
+    names = [corpus.name for corpus in corpora if corpus.name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"several entries have the name {repeated[0]}. Give each its own.")
     return corpora
 
 

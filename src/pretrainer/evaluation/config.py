@@ -5,18 +5,20 @@ from typing import Self
 from pydantic import NonNegativeFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Section
+from pretrainer.evaluation.by_source import split_metric
 
 
 class ValidationConfig(Section):
     every: Count | Auto | None = "auto"
-    """The number of steps between validations, or `null` to validate only at the end. `auto` is a
-    tenth of the run, or one epoch for a task."""
+    """The number of steps between validations, which begin at step 0, or `null` to validate only at
+    the end. `auto` is a tenth of the run, or one epoch for a task."""
     tokens: Count | Auto = "auto"
-    """The number of tokens scored in each validation. `auto` covers at least 256 examples if
-    validation chooses the best step. The final validation scores all the data."""
+    """The number of tokens scored in each validation, shared equally among the
+    [sources](evaluation.md#each-source). `auto` covers at least 256 examples if validation chooses
+    the best step. The final validation scores all the data."""
     metric: str = "auto"
-    """The metric that chooses [the best step](runs.md#the-best-step-and-stopping-early). `auto` is
-    `loss`, or a task's first metric."""
+    """The metric that chooses [the best step](runs.md#the-best-step-and-stopping-early), such as
+    `acc` or, for one source, `sources.NAME.loss`. `auto` is `loss`, or a task's first metric."""
     patience: Count | None = None
     """Training stops early after this many validations without improvement."""
     min_delta: NonNegativeFloat = 0.0
@@ -30,4 +32,5 @@ class ValidationConfig(Section):
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric.startswith(("loss", "perplexity", "bits_per_byte", "wer", "cer"))
+    _, name = split_metric(metric)
+    return name.startswith(("loss", "perplexity", "bits_per_byte", "wer", "cer"))

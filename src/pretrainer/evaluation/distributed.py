@@ -1,23 +1,42 @@
 """Splitting validation examples among the data-parallel ranks, and summing their results."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
+from pretrainer.core.console import Progress
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.mesh import Mesh
 
+Picks = Sequence[tuple[Any, int]]  # the examples to score, each as (source, index)
+OnProgress = Callable[[float], None]  # takes the fraction of a job that is done
+
+
+def divide_progress(
+    progress: Progress | None, jobs: Mapping[str, Sized]
+) -> Iterator[tuple[str, OnProgress]]:
+    """Yield each job's name, and a function that moves `progress` through that job's part of it."""
+    total = sum(map(len, jobs.values()))
+    done = 0
+    for name, job in jobs.items():
+
+        def on_progress(fraction: float, start: int = done, size: int = len(job)) -> None:
+            if progress:
+                progress.update((start + fraction * size) / total)
+
+        yield name, on_progress
+        done += len(job)
+
 
 def local_batches(
-    picks: Sequence[tuple[Any, int]], objective: Objective, batch_size: int, mesh: Mesh, comm: Comm
+    picks: Picks, objective: Objective, batch_size: int, mesh: Mesh, comm: Comm
 ) -> Iterator[tuple[range, Any]]:
     """Yield this rank's batches, each with the positions in `picks` that it should score.
 
-    `picks` lists (source, index). An example is seeded by its index, so every validation sees the
-    same noise.
+    An example is seeded by its index, so every validation sees the same noise.
     """
     all_positions = range(len(picks))
     ranks = mesh.dims.dp

@@ -10,6 +10,7 @@ from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.saved.base import TokenCorpus
 from pretrainer.data.saved.sources import locate_corpora
 from pretrainer.evaluation.load_objective import SavedObjective
+from pretrainer.evaluation.source_names import source_names
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_model, find_model
 from pretrainer.objectives.common.data_checks import check_datasets, require_examples
 
@@ -64,7 +65,7 @@ def evaluate_model(
 
     from pretrainer.evaluation.loss import evaluate_objective
     from pretrainer.evaluation.reference_logprobs import compute_reference_outputs
-    from pretrainer.evaluation.wer import missing_error_rates
+    from pretrainer.evaluation.wer import with_error_rates
     from pretrainer.models.parallelize import ParallelModel
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.mesh import Mesh
@@ -75,8 +76,7 @@ def evaluate_model(
         compute_reference_outputs(reference_model, objective, datasets, batch_size)
         del reference_model
     parallel_model = saved_objective.load_model(device)
+    by_name = dict(zip(source_names(corpora), datasets, strict=True))
     with Progress("Scoring", 1) as progress:
-        metrics = evaluate_objective(
-            parallel_model, objective, datasets, batch_size, None, progress
-        )
-    return metrics | missing_error_rates(metrics, parallel_model.model, objective, datasets)
+        metrics = evaluate_objective(parallel_model, objective, by_name, batch_size, None, progress)
+    return with_error_rates(metrics, parallel_model.model, objective, by_name)

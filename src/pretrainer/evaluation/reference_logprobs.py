@@ -25,6 +25,6 @@ def compute_reference_outputs(
             picks = [(source, index) for index in range(len(source))]
             with Progress("Scoring with the reference", 1) as progress:
                 values, _ = gather_example_outputs(
-                    parallel_model, objective, picks, batch_size, comm, progress
+                    parallel_model, objective, picks, batch_size, comm, progress.update
                 )
             objective.reference_outputs[dataset.fingerprint] = values

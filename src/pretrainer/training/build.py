@@ -57,6 +57,8 @@ from pretrainer.training.state import TrainerState
 from pretrainer.training.step.cuda_graphs import uses_cuda_graphs, with_few_shapes
 from pretrainer.training.step.forward_backward import ForwardBackward
 from pretrainer.training.trainer import Trainer
+from pretrainer.training.validation_history import baseline_step
+from pretrainer.training.validation_scorer import ValidationScorer
 from pretrainer.training.validator import Validator
 
 CONNECT_TIMEOUT = 120  # seconds beyond parallel.timeout
@@ -219,6 +221,8 @@ def build_components(
     if data.teacher:
         teacher = load_teacher(data.teacher, run, parallel_model, objective, comm)
         cast(Distillation, objective).teacher = teacher
+    sources = data.validation_sources(objective)
+    ValidationScorer(run, parallel_model, objective, sources, comm).require_metric()
     return Components(
         data=data,
         sampler=sampler,
@@ -321,8 +325,10 @@ def build_trainer(
         saved_step=_saved_step(state, manifest),
         write_extras=write_extras,
     )
-    validator = Validator(run, parallel_model, objective, data.held_out(objective), comm)
-    state.track_best(run.validation)
+    sources = data.validation_sources(objective)
+    scorer = ValidationScorer(run, parallel_model, objective, sources, comm)
+    validator = Validator(run, scorer, baseline_step(state, manifest))
+    state.track_best(scorer.settings)
     callbacks: list[Callback] = [Profiler(run, run_dir), HubUploader(run, run_dir, cleanup)]
     if comm.is_main:
         callbacks = [*open_loggers(run, state, run_dir, manifest, cleanup), *callbacks]

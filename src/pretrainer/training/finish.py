@@ -14,7 +14,7 @@ from pretrainer.core.console import duration, notice, quantity, warn
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.evaluation.wer import missing_error_rates
+from pretrainer.evaluation.wer import with_error_rates
 from pretrainer.inference.prompts import is_answering_model
 from pretrainer.model_io.load.weights import with_adapters_merged
 from pretrainer.model_io.training_metadata import describe_training
@@ -35,6 +35,7 @@ from pretrainer.training.report.samples import task_samples, text_samples
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.trainer import Outcome, Trainer
+from pretrainer.training.validation_history import ValidationHistory, baseline_step
 
 MAX_GATHERED_PARAMETERS = 5 * 10**7  # of a sharded model that rank 0 reassembles for samples
 
@@ -44,10 +45,17 @@ def _exports(trainer: Trainer, outcome: Outcome) -> bool:
 
 
 def _summarize(
-    trainer: Trainer, outcome: Outcome, components: Components, run_dir: RunDir
+    trainer: Trainer,
+    outcome: Outcome,
+    components: Components,
+    run_dir: RunDir,
+    manifest: RunManifest,
 ) -> dict[str, Any]:
     """Return the result that `pretrainer.train` returns and `--json` prints."""
-    state = trainer.state
+    state, since = trainer.state, baseline_step(trainer.state, manifest)
+    baseline = trainer.comm.broadcast_object(
+        lambda: ValidationHistory.read(run_dir.metrics, since).baseline(outcome.weights_step)
+    )
     return {
         "step": state.step,
         "steps": trainer.run.steps,
@@ -65,6 +73,7 @@ def _summarize(
         "skipped": components.data.summary()["skipped"] + components.too_long["skipped"],
         "truncated": components.too_long["truncated"],
         "valid": outcome.metrics,
+        "baseline": baseline,
         "model": without_url_secrets(str(run_dir.model)) if _exports(trainer, outcome) else None,
     }
 
@@ -113,6 +122,8 @@ def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
     elif outcome.finished:
         folder = shlex.quote(str(run_dir.home))
         notice(f"{trained} To export the model, run: pretrainer export {folder} FOLDER")
+    elif state.step == state.first_step:
+        notice("Stopped before the first step, so nothing is saved.")
     else:
         without = " without train.stop_at" if state.step >= run.last_step else ""
         notice(f"Saved at step {state.step} of {run.steps}. The same command{without} resumes.")
@@ -149,7 +160,7 @@ def finish_run(
     """
     run, state, data, comm = trainer.run, trainer.state, components.data, trainer.comm
     objective = trainer.sampler.objective
-    result = _summarize(trainer, outcome, components, run_dir)
+    result = _summarize(trainer, outcome, components, run_dir, manifest)
     holds_export = comm.is_main and not run.dims.splits_model
     _release_memory(trainer, keep_weights=holds_export or bool(callbacks))
     # A launcher may be set to kill a job soon after its first rank exits. A command that only
@@ -166,11 +177,11 @@ def finish_run(
             weights = _final_weights(trainer, step, run_dir)
             export_run(run, weights, data.processor, components.inheritance, metadata, run_dir)
             if (model := _whole_model(trainer, weights)) is not None:
-                held_out = data.held_out(objective)
+                sources = data.validation_sources(objective)
                 if metrics := outcome.metrics:  # a speech model also gets its error rates
-                    error_rates = missing_error_rates(metrics, model, objective, held_out)
-                    result["valid"] = metrics | error_rates
-                samples = _make_samples(model, objective, (held_out or data.datasets)[0], metadata)
+                    result["valid"] = with_error_rates(metrics, model, objective, sources)
+                dataset = next(iter(sources.values()), data.datasets[0])
+                samples = _make_samples(model, objective, dataset, metadata)
         if comm.is_main:
             write_report(run_dir, manifest, result, data.summary(), samples)
             run_dir.publish_logs()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.console import one_line
+from pretrainer.evaluation.by_source import numbers_of
 
 
 def format_values(values: Mapping[str, Any]) -> str:
@@ -34,10 +35,25 @@ def _label_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     return "\n".join(lines)
 
 
+def _source_table(sources: Mapping[str, Mapping[str, Any]]) -> str:
+    """Format a row for each source. Its name comes last, since its width on screen is unknown."""
+    numbers = [numbers_of(scores) for scores in sources.values()]
+    columns = []
+    for metric in dict.fromkeys(name for row in numbers for name in row):
+        values = [row.get(metric, "") for row in numbers]
+        cells = [metric, *(f"{x:.4f}" if isinstance(x, float) else str(x) for x in values)]
+        columns.append([cell.rjust(max(map(len, cells))) for cell in cells])
+    columns.append(["source", *sources])
+    return "\n".join("  ".join(row) for row in zip(*columns, strict=True))
+
+
 def format_scores(result: Mapping[str, Any]) -> str:
-    """Format metrics, after a table by label or by context size if the result has one."""
+    """Format metrics, after a table by source, by label or by context size if they have one."""
     from pretrainer.core.config import flatten
 
+    if "sources" in result:
+        pooled = {key: value for key, value in result.items() if key != "sources"}
+        return f"{_source_table(result['sources'])}\n\n{format_scores(pooled)}"
     tables = ("by_", "confusion")
     scalars = {key: value for key, value in result.items() if not key.startswith(tables)}
     plain = format_values(flatten(scalars))

@@ -118,7 +118,9 @@ def classify_strings(items: Sequence[str]) -> Literal["paths", "texts", "unclear
 
 def is_entry(item: Mapping[Any, Any], list_length: int) -> bool:
     """Return whether a mapping describes a corpus, perhaps with a wrong key, and is no record."""
-    unknown = [key for key in item if key not in Corpus.model_fields]
+    # Records often have a `name` too, so only beside a path is it taken for the corpus's.
+    known = Corpus.model_fields.keys() - (set() if "path" in item else {"name"})
+    unknown = [key for key in item if key not in known]
     if not unknown:
         return True
     if list_length > MAX_SHORT_LIST or any(normalize_name(key) in _DATA_FIELDS for key in unknown):

@@ -20,6 +20,7 @@ from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.state import TrainerState
 from pretrainer.training.trainer import Trainer
+from pretrainer.training.validation_history import ValidationHistory, baseline_step
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
@@ -59,14 +60,19 @@ def _prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {prefix + name: value for name, value in metrics.items()}
 
 
+def _pooled(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a validation's metrics without `sources` and `subset`."""
+    return {name: value for name, value in metrics.items() if not isinstance(value, Mapping)}
+
+
 class MetricsFile(Callback):
     """Appends to metrics.jsonl, after removing the lines past the step that the run resumes at."""
 
-    def __init__(self, path: Path, step: int, final_step: int) -> None:
-        # The final validation comes after the last checkpoint, so a resume repeats it.
+    def __init__(self, path: Path, step: int, validates_again: bool) -> None:
+        """If the run `validates_again` at `step`, the validation lines of that step go too."""
+        last_validated = step - 1 if validates_again else step
         _truncate_after(
-            path,
-            lambda line: line["step"] <= step and ("loss" in line or line["step"] < final_step),
+            path, lambda line: line["step"] <= (step if "loss" in line else last_validated)
         )
         self._path = path
 
@@ -74,7 +80,8 @@ class MetricsFile(Callback):
         self._append(metrics)
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
-        self._append({"step": step, **_prefixed(metrics, "valid_")})
+        groups = {name: x for name, x in metrics.items() if isinstance(x, Mapping)}
+        self._append({"step": step, **_prefixed(_pooled(metrics), "valid_"), **groups})
 
     def _append(self, line: Mapping[str, Any]) -> None:
         with name_full_disk(self._path), self._path.open("a", encoding="utf-8") as file:
@@ -85,10 +92,26 @@ def _format(value: float | None, spec: str) -> str:
     return "not finite" if value is None else format(value, spec)
 
 
+def _format_floats(metrics: Mapping[str, Any]) -> str:
+    floats = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in floats.items())
+
+
+def _format_change(baseline: Mapping[str, Any] | None, source: str) -> str:
+    """Say how a source's loss has changed since the run's first validation."""
+    if baseline is None:
+        return ""
+    before, after = (baseline[when]["sources"][source]["loss"] for when in ("before", "after"))
+    if before <= 0:
+        return ""
+    return f" (loss {after / before - 1:+.1%} since step {baseline['step']})"
+
+
 class Terminal(BuiltinCallback):
     """Shows the progress bar and the validation metrics."""
 
-    def __init__(self, steps: int, state: TrainerState) -> None:
+    def __init__(self, steps: int, state: TrainerState, history: ValidationHistory) -> None:
+        self._history = history
         self._progress = Progress("Training", steps, state.step)
         self._milestones = (state.step + 1, steps)
         self._steps = steps
@@ -112,9 +135,11 @@ class Terminal(BuiltinCallback):
         self._progress.update(step, detail, milestone=step in self._milestones)
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
-        floats = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        text = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in floats.items())
-        notice(f"Validation at step {step}: {text}")
+        notice(f"Validation at step {step}: {_format_floats(metrics)}")
+        self._history.add(step, metrics)
+        baseline = self._history.baseline(step)
+        for name, scores in metrics.get("sources", {}).items():
+            notice(f"  {name}: {_format_floats(scores)}{_format_change(baseline, name)}")
 
 
 class _Tracker(BuiltinCallback):
@@ -128,14 +153,18 @@ class _Tracker(BuiltinCallback):
         self.write(step, _prefixed(finite, "train/"))
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
-        self.write(step, _prefixed(metrics, "valid/"))
+        values = _prefixed(_pooled(metrics), "valid/")
+        for name, scores in metrics.get("sources", {}).items():
+            values |= _prefixed(scores, f"valid/{name}/")
+        self.write(step, values)
 
 
 class TensorBoard(_Tracker):
-    def __init__(self, folder: Path, step: int, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, first_step: int, cleanup: ExitStack) -> None:
+        """The events that an earlier attempt wrote from `first_step` on are hidden."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
         cleanup.callback(self._writer.close)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
@@ -186,10 +215,13 @@ def open_loggers(
 ) -> Iterator[Callback]:
     """Yield rank 0's loggers. A run that has no steps left opens no experiment tracker."""
     final_step = state.step if state.stops_early(run) else run.steps
-    yield MetricsFile(run_dir.metrics, state.step, final_step)
-    yield Terminal(run.steps, state)
+    since = baseline_step(state, manifest)
+    # No checkpoint follows the first validation or the final one, so a resume repeats them.
+    at_baseline = state.step == since and run.validation.every is not None
+    yield MetricsFile(run_dir.metrics, state.step, at_baseline or state.step >= final_step)
+    yield Terminal(run.steps, state, ValidationHistory.read(run_dir.metrics, since))
     log = run.config.log
     if log.tensorboard and state.step < final_step:
-        yield TensorBoard(run_dir.path, state.step, cleanup)
+        yield TensorBoard(run_dir.path, state.step if at_baseline else state.step + 1, cleanup)
     if log.wandb and state.step < final_step:
         yield WeightsAndBiases(log.wandb, run_dir.path, manifest, cleanup)

@@ -21,6 +21,7 @@ from pretrainer.data.saved.overlap import separate_validation, share_digests
 from pretrainer.data.saved.sources import locate_corpora
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.evaluation.source_names import source_names
 from pretrainer.model_io.embedding_defaults import with_embedding_defaults
 from pretrainer.model_io.load.locate import register_remote_code
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
@@ -66,10 +67,20 @@ class PreparedData:
         processor = self.base.processor() if self.base else None
         return processor.vocab_size + processor.codebook_size if processor else None
 
+    def validation_sources(self, objective: Objective) -> dict[str, TokenizedDataset]:
+        """Return by name the validation datasets that give the objective at least one example."""
+        parts = [(x, x.main) for x in self.valid] + [(x, x.held_out) for x in self.train]
+        parts = [(x, part) for x, part in parts if part.tokens]
+        names = source_names([corpus.corpus_files for corpus, _ in parts])
+        return {
+            name: part
+            for name, (_, part) in zip(names, parts, strict=True)
+            if len(objective.validation_source(part))
+        }
+
     def held_out(self, objective: Objective) -> list[TokenizedDataset]:
-        """Return the validation datasets that give the objective at least one example."""
-        datasets = [x.main for x in self.valid] + [x.held_out for x in self.train]
-        return [x for x in datasets if x.tokens and len(objective.validation_source(x))]
+        """Return the datasets of `validation_sources`."""
+        return list(self.validation_sources(objective).values())
 
     def summary(self) -> dict[str, Any]:
         train = [corpus.summary() for corpus in self.train]

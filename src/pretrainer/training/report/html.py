@@ -63,7 +63,7 @@ def _curves(path: Path, steps: int) -> dict[str, Points]:
                 line["speed"] = (line["tokens"] - tokens) / (line["seconds"] - seconds)
             tokens, seconds = line["tokens"], line["seconds"]
         for name, value in line.items():
-            if value is not None:
+            if isinstance(value, int | float):
                 cell = sums[name][line["step"] // steps_per_point]
                 cell[:] = cell[0] + line["step"], cell[1] + value, cell[2] + 1
     curves = {name: [(x / n, y / n) for x, y, n in cells.values()] for name, cells in sums.items()}
