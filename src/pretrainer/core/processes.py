@@ -1,5 +1,6 @@
 """The cores and memory that a process may use, and the start and end of its child processes."""
 
+import math
 import multiprocessing
 import os
 import sys
@@ -10,24 +11,41 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 
-def usable_cores() -> int:
-    """Return the number of CPU cores that this process may use, which a scheduler may limit."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def cgroup_memory_limit(root: Path = Path("/")) -> float:
-    """Return the lowest memory limit of this process's cgroup and its ancestors, in bytes.
-
-    Slurm may set the limit on an ancestor. The result is infinite if there is no limit.
-    """
+def _cgroups(root: Path, controller: str) -> list[PurePosixPath]:
+    """Return this process's cgroup and its ancestors, since Slurm may set a limit on any."""
     groups = [PurePosixPath("/")]
-    limits = [float("inf")]
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 groups += [PurePosixPath(path), *PurePosixPath(path).parents]
-    for group in groups:
+    return groups
+
+
+def cgroup_cpu_limit(root: Path = Path("/")) -> float:
+    """Return the lowest CPU quota of this process's cgroups, in cores, or else infinity."""
+    limits = [math.inf]
+    for group in _cgroups(root, "cpu"):
+        version_1 = f"cpu{group}/cpu.cfs_quota_us", f"cpu{group}/cpu.cfs_period_us"
+        for names in ((f".{group}/cpu.max",), version_1):
+            with suppress(OSError, ValueError):  # no limit is written as `max` or as -1
+                text = " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    limits.append(quota / period)
+    return min(limits)
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may use, within its affinity and its quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroup_cpu_limit()))
+
+
+def cgroup_memory_limit(root: Path = Path("/")) -> float:
+    """Return the lowest memory limit of this process's cgroups, in bytes, or else infinity."""
+    limits = [math.inf]
+    for group in _cgroups(root, "memory"):
         for name in (f".{group}/memory.max", f"memory{group}/memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 limits.append(int((root / "sys/fs/cgroup" / name).read_text()))

@@ -79,6 +79,8 @@ def _combine(sweep: Sweep, trial: Trial, folds: Sequence[TrialResult]) -> TrialR
     for status in ("stopped", "waiting", "failed"):
         if fold := next((x for x in folds if x.status == status), None):
             return replace(fold, trial=trial)
+    if sweep.interrupted:  # the features take time, and the next command writes them
+        return TrialResult(trial, "stopped")
     results = [fold.result for fold in folds if fold.result]
     scores = [result["valid"] for result in results]
     trials = [fold.trial for fold in folds]

@@ -178,7 +178,7 @@ def grid_search(base: Config, grid: Grid, callbacks: Sequence[Callback]) -> dict
 
         result = _summarize(sweep, folds.run_with_folds(sweep, trials, announce))
         if not result["finished"]:
-            without = "" if sweep.interrupted else " without train.stop_at"
+            without = " without train.stop_at" if base.train.stop_at else ""
             notice(f"The sweep has not finished. The same command{without} resumes.")
         elif result["best"]:
             result["url"] = upload_best(base.hub, result["best"]["out"])

@@ -127,7 +127,7 @@ class RayWorkers(Workers):
             return ray.get(reference)
         except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
             message = f"Its worker died {MAX_ATTEMPTS} times. Memory may have run out."
-            return Outcome(error=PretrainerError(message))
+            return Outcome(error=PretrainerError(message), died=True)
         except ray.exceptions.RayTaskError as error:
             return Outcome(error=PretrainerError(f"Ray: {first_line(error.cause)}."))
         except ray.exceptions.RayError as error:

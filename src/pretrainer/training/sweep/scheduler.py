@@ -86,6 +86,8 @@ class Scheduler:
                 if not self._running:
                     return
                 for name, outcome in workers.collect(POLL_SECONDS).items():
+                    if outcome.died and is_signalled and is_signalled():
+                        outcome = Outcome()  # the signal kills a trial that starts or exports
                     ended += 1
                     result = self._end(name, outcome)
                     monitor.report(result, ended, len(entries))

@@ -26,6 +26,8 @@ def _trains_tokenizer(config: Config, key: str) -> bool:
     section = getattr(config, key)
     if section is None or section.path or section.kind == "virtual" or config.model.path:
         return False
+    if config.objective.teacher_name:  # a student takes its teacher's
+        return False
     return OBJECTIVES[config.objective.name].requirements.modality != "images"
 
 

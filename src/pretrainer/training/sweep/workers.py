@@ -24,7 +24,8 @@ from pretrainer.training import launch
 from pretrainer.training.sweep.placement import Needs, Slot, capacity, divide, this_machine
 
 # Every trial is forked from a server that has imported these, and so starts in milliseconds.
-PRELOAD = [*launch.PRELOAD, "pretrainer.training.sweep.runner"]
+PRELOAD = ["pretrainer.training.sweep.runner", "pretrainer.training.sweep.preload"]
+EXIT_SECONDS = 10  # that a process gets to exit, once it has sent its outcome
 
 
 class Job(NamedTuple):
@@ -34,10 +35,11 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a job's function returned, or why it failed. Neither is set if a signal ended it."""
+    """What a job's function returned, or why it failed."""
 
     value: Any = None
     error: PretrainerError | None = None
+    died: bool = False  # whether its process ended without an answer
 
 
 def _open_log(job: Job) -> TextIO:
@@ -172,7 +174,6 @@ class Processes(Workers):
         """With `needs_main`, each process imports the user's script."""
         self._needs_main = needs_main
         self._running: dict[Any, tuple[str, Any]] = {}  # each pipe's job name and process
-        self._is_stopping = False
 
     def start(self, job: Job, slot: Slot) -> None:
         forks = "forkserver" in multiprocessing.get_all_start_methods()
@@ -181,14 +182,14 @@ class Processes(Workers):
         process = context.Process(target=_child_main, args=(job, slot, dict(os.environ), writer))
         with writer, nullcontext() if self._needs_main else hide_main_script():
             if forks:
-                start_fork_server(PRELOAD)
+                start_fork_server([*launch.PRELOAD, *PRELOAD])
             process.start()
         self._running[reader] = job.name, process
 
-    def _end(self, pipe: Any, grace_seconds: float) -> int:
+    def _end(self, pipe: Any) -> int:
         """Wait until a process has exited and released its run's lock. Return its exit code."""
         _, process = self._running.pop(pipe)
-        process.join(grace_seconds)
+        process.join(EXIT_SECONDS)
         process.kill()
         process.join()
         pipe.close()
@@ -201,17 +202,15 @@ class Processes(Workers):
             name, outcome = self._running[pipe][0], None
             with suppress(EOFError, OSError):
                 outcome = pipe.recv()
-            exit_code = self._end(pipe, grace_seconds=10)
-            if outcome is None:  # a stop signal kills a trial that is starting or exporting
-                outcome = Outcome(error=None if self._is_stopping else _death(exit_code))
-            outcomes[name] = outcome
+            exit_code = self._end(pipe)
+            outcomes[name] = outcome or Outcome(error=_death(exit_code), died=True)
         return outcomes
 
     def stop(self) -> None:
-        self._is_stopping = True
         for _, process in self._running.values():
             process.terminate()
 
     def close(self) -> None:
-        for pipe in list(self._running):
-            self._end(pipe, grace_seconds=0)
+        for pipe, (_, process) in list(self._running.items()):
+            process.kill()
+            self._end(pipe)
