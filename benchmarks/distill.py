@@ -37,6 +37,8 @@ SHARED = [
 ]
 TEACHER = ["model.layers=3", "model.width=128", "tokenizer.vocab_size=2048"]
 STUDENT = ["model.layers=2", "model.width=64"]
+PLAIN = [*STUDENT, "tokenizer.path=teacher"]
+DISTILLED = [*STUDENT, "objective=distill", "objective.teacher=teacher"]
 CLASSES = 32768  # in the measurement of memory
 Runs = Mapping[str, Mapping[str, float]]  # the figures of each run, by its name
 
@@ -69,17 +71,24 @@ def measure(name: str, keys: Sequence[str], tokens: int, seed: int = 0) -> dict[
     return json.loads(stored.read_text())
 
 
-def student_keys(*more: str) -> list[str]:
-    return [*STUDENT, "objective=distill", "objective.teacher=teacher", *more]
+def tune(tokens: int, settings: Sequence[str], weak: bool) -> None:
+    """Compare the objective's options on the validation split.
 
-
-def tune(tokens: int, settings: Sequence[str]) -> None:
-    """Compare the objective's options on the validation split."""
+    A `weak` teacher is the student's own model, trained plainly on equal tokens with another seed.
+    """
+    if weak:
+        measure("plain-1", PLAIN, tokens, seed=1)
     rows = []
     for setting in settings:
         temperature, weight = setting.split(",")
-        keys = f"objective.temperature={temperature}", f"objective.label_weight={weight}"
-        score = measure(f"tune-{temperature}-{weight}", student_keys(*keys), tokens)["valid"]
+        keys = [
+            *DISTILLED,
+            f"objective.temperature={temperature}",
+            f"objective.label_weight={weight}",
+        ]
+        keys += ["objective.teacher=plain-1"] if weak else []
+        name = f"{'weak' if weak else 'tune'}-{temperature}-{weight}"
+        score = measure(name, keys, tokens)["valid"]
         rows.append({"temperature": temperature, "label weight": weight, "valid": f"{score:.4f}"})
     table(f"Bits per byte after {tokens:,} tokens", rows)
 
@@ -105,12 +114,11 @@ def compare(teacher: Mapping[str, float], tokens: int, seeds: int) -> None:
     def speed(runs: Runs) -> float:
         return mean(run["tokens"] for run in runs.values()) / seconds(runs)
 
-    plain_keys = [*STUDENT, "tokenizer.path=teacher"]
-    distilled = repeated("distilled", student_keys(), tokens)
-    plain = repeated("plain", plain_keys, tokens)
-    longer = repeated("longer", plain_keys, speed(plain) * seconds(distilled))
+    distilled = repeated("distilled", DISTILLED, tokens)
+    plain = repeated("plain", PLAIN, tokens)
+    longer = repeated("longer", PLAIN, speed(plain) * seconds(distilled))
     with_teacher = seconds(distilled) + teacher["seconds"]
-    longest = repeated("longest", plain_keys, speed(longer) * with_teacher, count=1)
+    longest = repeated("longest", PLAIN, speed(longer) * with_teacher, count=1)
     results = {
         "Teacher": {"teacher": teacher},
         "Distilled student": distilled,
@@ -163,6 +171,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--work", help="a folder that keeps the runs, to reuse for equal budgets")
     parser.add_argument("--tune", nargs="+", metavar="TEMPERATURE,WEIGHT")
+    parser.add_argument("--weak", action="store_true", help="tune with a teacher of equal size")
     parser.add_argument("--memory", action="store_true", help="measure the loss's memory instead")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -177,7 +186,7 @@ def main() -> None:
             os.chdir(args.work or scratch)
             teacher = measure("teacher", TEACHER, args.teacher_tokens)
             if args.tune:
-                tune(args.tokens, args.tune)
+                tune(args.tokens, args.tune, args.weak)
             else:
                 compare(teacher, args.tokens, args.seeds)
 

@@ -25,7 +25,6 @@ SETTINGS = {
     "granite": {"logits_scaling": 4.0},
     "gpt2": {"resid_pdrop": 0.5},
     "gptj": {"rotary_dim": 4},
-    "bert": {"is_decoder": True},
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 48},
     "mixtral": {"num_local_experts": 4},
 }
@@ -33,7 +32,7 @@ each_class = pytest.mark.parametrize(
     "model_type",
     [
         *("gemma2", "granite", "gpt2"),
-        *thorough("cohere", "phi", "gptj", "bert", "opt", "mamba", "mixtral", "nanochat", "bloom"),
+        *thorough("cohere", "phi", "gptj", "opt", "mamba", "mixtral", "nanochat", "bloom"),
     ],
 )
 

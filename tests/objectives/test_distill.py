@@ -16,10 +16,12 @@ from pretrainer.tokenization.load import load_tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
 from fitting import fit
+from stand_in_hub import COMMIT
 from support import (
     continue_args,
     random_hf_model,
     refused,
+    spawn,
     step_lines,
     stories,
     succeed,
@@ -202,9 +204,73 @@ def test_a_teacher_that_is_not_causal_is_refused(model_type, kind, cause, tokeni
     assert not Path("run").exists()
 
 
+@pytest.mark.thorough
+def test_a_causal_bert_teaches(tokenizer, corpus):
+    random_hf_model("bert", "teacher", tokenizer, is_decoder=True)
+    fit(corpus, "run", *taught_by("teacher", "train.steps=2"))
+    assert step_lines(Path("run"))[-1]["kl"] > 0
+
+
 def test_a_teacher_without_a_tokenizer_needs_one_that_fits(tokenizer, corpus):
     random_hf_model("llama", "bare")
     tokenizer.save(Path("tokenizer"))
     args = train_args(corpus, "run", *taught_by("bare"))
     assert refused(*args).startswith("objective.teacher: bare has no tokenizer")
     assert "predicts 96 tokens" in refused(*args, "tokenizer.path=tokenizer")
+
+
+@pytest.mark.parametrize("kind", ["lstm", *thorough("mamba")])
+def test_documents_are_isolated_only_if_the_teacher_can(kind, tokenizer, corpus):
+    if kind == "lstm":  # a run without an export, so its checkpoint teaches
+        fit(corpus, "teacher", "model.encoder=lstm", "train.steps=1")
+    else:
+        random_hf_model(kind, "teacher", tokenizer)
+    keys = taught_by("teacher", "train.steps=1")
+    message = refused(*train_args(corpus, "run", *keys, "data.isolate_documents=true"))
+    assert message.startswith("data.isolate_documents: the teacher")
+    fit(corpus, "run", *keys)
+    assert "isolate_documents: false" in Path("run/config.yaml").read_text()
+
+
+@pytest.mark.thorough
+def test_a_teacher_from_the_hub_is_pinned_to_its_commit(hub, tokenizer, corpus):
+    random_hf_model("llama", hub.folder, tokenizer)
+    args = train_args(corpus, "run", *taught_by("acme/model", "train.steps=2"))
+    hub.run(*args, "train.stop_at=1")
+    assert f"teacher: acme/model@{COMMIT}" in Path("run/config.yaml").read_text()
+    assert hub.run(*args)["resumed_from"] == 1
+    assert f"teacher: acme/model@{COMMIT}" in Path("run/config.yaml").read_text()
+    assert "| Distilled from | acme/model |" in Path("run/model/README.md").read_text()
+
+
+REMOTE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path("ran").touch()
+
+class EgretConfig(LlamaConfig):
+    model_type = "egret"
+
+class EgretForCausalLM(LlamaForCausalLM):
+    config_class = EgretConfig
+"""
+
+
+@pytest.mark.parametrize("trusted", [False, *thorough(True)])
+def test_a_teachers_own_code_runs_only_when_it_is_trusted(trusted, tokenizer, corpus, monkeypatch):
+    random_hf_model("llama", "teacher", tokenizer)
+    Path("teacher/egret.py").write_text(REMOTE)
+    classes = {"AutoConfig": "egret.EgretConfig", "AutoModelForCausalLM": "egret.EgretForCausalLM"}
+    config = json.loads(Path("teacher/config.json").read_text())
+    config |= {"model_type": "egret", "auto_map": classes, "architectures": ["EgretForCausalLM"]}
+    Path("teacher/config.json").write_text(json.dumps(config))
+    args = train_args(corpus, "run", *taught_by("teacher", "train.steps=2"))
+    if trusted:
+        monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
+        _, log = (running := spawn(*args, "model.trust_remote_code=true")).communicate()
+        assert running.returncode == 0, log
+        assert not list(Path("run").rglob("*.py")) and succeed("generate", "run", "A heron")
+    else:
+        assert re.match("objective.teacher: .*model.trust_remote_code=true", refused(*args))
+    assert Path("ran").exists() == trusted

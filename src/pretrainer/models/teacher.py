@@ -37,7 +37,7 @@ class Teacher:
         """`classes` is the size of the vocabulary. Any further rows of the head are padding."""
         self._classes = classes
         self._sharded = mesh.dims.sharded
-        self._stands_in = False
+        self._stands_in = self._has_run = False
         own_mesh = mesh if self._sharded else Mesh(mesh.device)  # DDP has no gradient to reduce
         shards = ParallelModel.allocate(frozen_arch(arch, precision), own_mesh, precision)
         shards.fill(lambda name, spec: read(name, spec.box))
@@ -60,9 +60,11 @@ class Teacher:
         return LazyLogits(hidden, weight, None, None)
 
     def _forward(self, batch: Batch) -> LazyLogits:
-        if self._sharded and hasattr(self.model, "reset_iter_state"):  # not in older PyTorch
-            # FSDP lists every forward pass for a backward pass, which never comes here.
+        # FSDP lists every forward pass for a backward pass, which never comes here. Only the FSDP
+        # of a recent PyTorch can clear that list, and only once it has run.
+        if self._has_run and hasattr(self.model, "reset_iter_state"):
             self.model.reset_iter_state()
+        self._has_run = True
         return self.model.lazy_logits(batch)
 
     @torch.no_grad()

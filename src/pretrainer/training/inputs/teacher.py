@@ -131,6 +131,9 @@ def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
         )
     try:
         model = find_model(name, weights, config.model.trust_remote_code)
+        if not model.arch.hf_model and (model.hf_config or {}).get("is_decoder"):
+            # A causal BERT, which the built-in family would run in both directions.
+            model = find_model(name, weights, model.trusted, "transformers")
         if not weights and not model.arch.head.kinds:  # only the weights would show its head
             model = replace(model, arch=model.arch.with_settings(targets=("lm",)))
         if reason := _why_not_a_teacher(model.arch):
