@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pretrainer.api.cache import list_cache, prune_cache
     from pretrainer.api.checkpoints import average, convert, export, inspect, push, replace_pickles
+    from pretrainer.api.comparison import compare
     from pretrainer.api.curation import curate
     from pretrainer.api.evaluation import evaluate, write_cases
     from pretrainer.api.inference import chat, embed, fill_mask, generate
@@ -42,6 +43,7 @@ __all__ = [
     "average",
     "build_vocabulary",
     "chat",
+    "compare",
     "compare_vocabularies",
     "convert",
     "curate",
@@ -77,6 +79,7 @@ __all__ = [
 _MODULES = {
     "api.cache": "list_cache prune_cache",
     "api.checkpoints": "average convert export inspect push replace_pickles",
+    "api.comparison": "compare",
     "api.curation": "curate",
     "api.transformers": "init_model load_model load_tokenizer",
     "api.prediction": "predict",

@@ -215,6 +215,13 @@ def _eval(args: Namespace) -> Outcome:
     return result, format_scores(result)
 
 
+def _compare(args: Namespace) -> Outcome:
+    from pretrainer.cli.render.comparison import format_comparison
+
+    result = pretrainer.compare(*args.runs, out=args.out)
+    return result, format_comparison(result)
+
+
 def _cases(args: Namespace) -> Outcome:
     task = _pop_task(args)
     if args.words:
@@ -409,6 +416,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "prepare": _prepare,
     "preview": _preview,
     "eval": _eval,
+    "compare": _compare,
     "cases": _cases,
     "generate": _generate,
     "chat": _chat,

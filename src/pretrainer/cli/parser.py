@@ -254,6 +254,12 @@ def _add_evaluation_commands(commands: Any) -> None:
     add("--out", "FOLDER", "with --task, write the model's replies and a heat map to this folder")
     add("--seq-len", "N", SEQ_LEN_HELP, type=int)
 
+    summary = "compare runs: their scores, their curves and the keys in which they differ"
+    add = partial(_argument, _add_command(commands, "compare", summary))
+    text = "a run's folder or URL; a sweep's folder, or any folder of runs, stands for its runs"
+    add("runs", "RUN", text, nargs="+")
+    add("--out", "FILE.html", "also write a page with the curves, or update an earlier one")
+
     summary = "generate long-context retrieval cases to test or train on"
     add = partial(_argument, _add_command(commands, "cases", summary))
     add("task", "TASK", "the retrieval task: lines or topics", choices=["lines", "topics"])

@@ -42,6 +42,7 @@ def train_rank(
                 run = calibrate(run, config, components)
                 print_banner(run, components.parallel_model.num_parameters, sampler, data)
                 manifest = previous.next_manifest(config, run, data, run_dir.home)
+                manifest = manifest.replace(parameters=components.parallel_model.num_parameters)
                 build.prepare_run_dir(run, components, run_dir, manifest)
                 if comm.is_main:
                     keep_for_run(out)

@@ -23,6 +23,9 @@ class Axis:
         return math.isfinite(value) and (value > 0 or not self.log)
 
 
+PLAIN_AXIS = Axis()
+
+
 def _linear_ticks(low: float, high: float) -> list[float]:
     power = 10.0 ** math.floor(math.log10((high - low) / MAX_TICKS))
     gap = next(power * x for x in (1, 2, 5, 10, 20) if (high - low) / (power * x) < MAX_TICKS)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from markupsafe import Markup
 
-from pretrainer.training.report.axes import Axis, Scale
+from pretrainer.training.report.axes import PLAIN_AXIS, Axis, Scale
 from pretrainer.training.report.page import join, tag
 
 Points = Sequence[tuple[float, float]]
@@ -166,7 +166,7 @@ def chart(
     title: str,
     series: Sequence[Series],
     x: Axis,
-    y: Axis = Axis(),  # noqa: B008
+    y: Axis = PLAIN_AXIS,
     marks: Sequence[Mark] = (),
     legend: bool = True,
 ) -> Markup:

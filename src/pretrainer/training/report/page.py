@@ -80,7 +80,7 @@ def page(command: str, title: str, subtitle: str, *parts: object) -> str:
         tag("title", f"{title} · Pretrainer"),
         tag("style", style),
         tag("h1", title),
-        note(subtitle),
+        note(subtitle) if subtitle else "",
         *(_escape(part) for part in parts if part),
     ]
     return page_start(command) + "\n".join(lines) + "\n</html>\n"

@@ -15,6 +15,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.optim.lr_phases import LrPhase
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
+from pretrainer.training.inputs.validation_digests import ValidationDigests
 
 # The prefixes of the keys that may change on a resume. Where and how files are read may change
 # too, since the resulting tokens are compared instead.
@@ -74,6 +75,8 @@ class RunManifest(Section):
     data: dict[str, list[dict[str, Any]]]
     device: str
     matmul: str
+    parameters: int | None = None
+    validation: ValidationDigests | None = None
     native: bool = False
     checkpointed: bool = False
     base_step: int | None = None  # the training step of `model.path`, if Pretrainer trained it

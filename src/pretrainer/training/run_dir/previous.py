@@ -13,6 +13,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
+from pretrainer.training.inputs.validation_digests import describe_validation
 from pretrainer.training.run_dir.manifest import RunManifest, describe_data
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ class PreviousRun:
             config=stored.plain(),
             architecture=run.arch,
             data=describe_data(data),
+            validation=describe_validation(config, data),
             device=run.device_label,
             matmul=run.backends.matmul,
             native=run.backends.native,

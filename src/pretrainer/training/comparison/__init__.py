@@ -1,0 +1,1 @@
+"""Sets runs side by side, from their folders alone. Nothing here imports torch."""

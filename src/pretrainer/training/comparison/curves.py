@@ -1,0 +1,120 @@
+"""Draws the curves of several runs on shared axes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from markupsafe import Markup
+
+from pretrainer.core.console import duration, quantity
+from pretrainer.training.comparison import columns
+from pretrainer.training.comparison.stored_runs import StoredRun
+from pretrainer.training.report import events
+from pretrainer.training.report.axes import PLAIN_AXIS, Axis
+from pretrainer.training.report.charts import COLORS, Mark, Series, chart
+from pretrainer.training.report.history import Curve, History, Unit
+from pretrainer.training.report.labels import STEPS, metric_title
+from pretrainer.training.report.page import grid, note, section
+
+X_AXES: dict[Unit, Axis] = {
+    "tokens": Axis("tokens", quantity, from_zero=True),
+    "step": STEPS,
+    "seconds": Axis("training time", duration, from_zero=True, whole_numbers=True),
+}
+_OTHER_LOSS = {"objective.name", "data.train", "data.seq_len", "stages", "tokens in data.train"}
+FindCurve = Callable[[History], Curve]
+
+
+def _training_loss(history: History) -> Curve:
+    """Return the cross-entropy of a distilled run, whose loss has the teacher's term in it."""
+    return history.curves["cross_entropy"] or history.curves["loss"]
+
+
+class Curves:
+    """Draws the runs against one unit. A run's style is its position among them."""
+
+    def __init__(self, runs: Sequence[StoredRun], unit: Unit) -> None:
+        self._runs, self._unit = runs, unit
+
+    def _marks(self, with_skips: bool) -> list[Mark]:
+        """Return the runs' events. A boundary that several runs share is drawn once, in gray."""
+        marks: dict[tuple[float, str], Mark] = {}
+        for style, run in enumerate(self._runs):
+            own = list(events.boundaries(run.manifest)) if run.manifest else []
+            own = [mark for mark in own if mark.x <= run.step]
+            own += events.skip_marks(run.history) if with_skips else ()
+            positions = run.history.against(self._unit, [(mark.x, 0) for mark in own])
+            for mark, (x, _) in zip(own, positions, strict=True):
+                if (x, mark.label) in marks:
+                    marks[x, mark.label] = replace(mark, x=x, style=None)
+                else:
+                    marks[x, mark.label] = Mark(x, f"{run.name}: {mark.note}", mark.label, style)
+        return list(marks.values())
+
+    def _chart(
+        self,
+        title: str,
+        find: FindCurve,
+        second_half: bool = False,
+        y: Axis = PLAIN_AXIS,
+        skips: bool = False,
+    ) -> Markup:
+        series = []
+        for style, run in enumerate(self._runs):
+            curve = find(run.history)
+            if second_half:  # a run that has blown up would flatten all the others
+                is_healthy = run.status not in ("failed", "diverged")
+                curve = [point for point in curve if is_healthy and point[0] >= run.step / 2]
+            points = run.history.against(self._unit, curve)
+            markers = None if len(self._runs) <= COLORS or len(points) == 1 else False
+            series.append(Series(run.name, points, style, markers=markers))
+        series.reverse()  # a parent is usually named first, and must not be hidden by its branches
+        x = replace(X_AXES[self._unit], from_zero=not second_half)
+        return chart(title, series, x, y, self._marks(skips), legend=False)
+
+    def _whole_and_late(self, title: str, find: FindCurve, skips: bool = False) -> Iterator[Markup]:
+        """Draw a metric twice, since the fall of the first steps hides the later differences."""
+        yield self._chart(title, find, skips=skips)
+        yield self._chart(f"{title}, second half of each run", find, second_half=True, skips=skips)
+
+    def sections(self, result: columns.Result) -> Iterator[Markup]:
+        pooled: list[Markup] = []
+        for name in columns.shown_metrics(result):
+            find = partial(_validation_curve, (name,))
+            pooled += self._whole_and_late(metric_title(name), find)
+        yield section("Validation", grid(pooled))
+
+        sources: list[Markup] = []
+        for source, name in columns.source_metrics(result):
+            find = partial(_validation_curve, ("sources", source, name))
+            sources += self._whole_and_late(f"{source}: {metric_title(name).lower()}", find)
+        yield section("Validation by source", grid(sources))
+
+        suites = [
+            self._chart(f"{suite}: {name}", partial(History.suite_curve, suite=suite, metric=name))
+            for suite, name in columns.task_metrics(result)
+        ]
+        yield section("Suites", grid(suites))
+
+        from_zero = Axis(label="{:.3g}".format, from_zero=True)
+        training = [
+            *self._whole_and_late("Loss", _training_loss, skips=True),
+            self._chart("Learning rate", lambda history: history.curves["lr"], y=from_zero),
+            self._chart(
+                "Gradient norm",
+                lambda history: history.curves["grad_norm"],
+                y=Axis(label="{:.3g}".format, log=True),
+                skips=True,
+            ),
+        ]
+        caveat = Markup()
+        if _OTHER_LOSS & result["differences"].keys():
+            caveat = note(
+                "These runs differ in their examples or their objective, so their training losses "
+                "do not say which is better."
+            )
+        yield section("Training", caveat, grid(training))
+
+
+def _validation_curve(path: tuple[str, ...], history: History) -> Curve:
+    return history.validation_curve(*path)
