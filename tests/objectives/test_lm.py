@@ -98,7 +98,7 @@ def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
     labels = np.concatenate(
         [objective.example(packed, i, None)["labels"] for i in range(len(packed))]
     )
-    assert IGNORE not in labels and (labels[: packed.tokens] == 0).sum() == 8
+    assert IGNORE not in labels and (labels[: packed.positions] == 0).sum() == 8
 
 
 def test_ranks_split_each_batch_without_overlap(tokenizer):

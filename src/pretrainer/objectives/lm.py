@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -63,7 +64,17 @@ class LanguageModeling(Objective):
             require_one_window(dataset, self.seq_len)
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
-        window: Window = source[index]
+        windows: Window | list[Window] = source[index]
+        if isinstance(windows, Window):
+            return self._window_example(windows)
+        # Under stages of length, an epoch ends with examples that are joined from several places.
+        parts = [self._window_example(window) for window in windows]
+        if self.isolates_documents:
+            for before, part in pairwise(parts):
+                part["documents"] += before["documents"][-1] + 1 - part["documents"][0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _window_example(self, window: Window) -> dict[str, np.ndarray]:
         example = {"inputs": window.tokens[:-1], "labels": window.tokens[1:].copy()}
         if self.isolates_documents:
             indices = np.arange(len(window.tokens) - 1)

@@ -48,6 +48,7 @@ from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.kernel_choice import is_deterministic
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.speed import require_memory
+from pretrainer.training.planning.stages import naming_stage
 from pretrainer.training.report.banner import print_head_changes
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.disk_space import require_disk_space
@@ -182,7 +183,8 @@ def build_components(
 ) -> Components:
     """Check that the run fits, and build its model and optimizer, new or from the checkpoint."""
     objective, precision = sampler.objective, run.hardware.precision
-    too_long = data.check(objective)
+    with naming_stage(run.config, objective.seq_len):
+        too_long = data.check(objective)
     require_memory(run)
     if run.config.train.fp8:  # these fail before any weight is drawn or read
         float8.require_device(run.config.train, run.hardware.device, precision)
@@ -270,7 +272,8 @@ def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loade
     fixed_shape = run.kernels.compile or run.dims.pp > 1 or graphed
 
     def load(step: int) -> list[Arrays]:
-        batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+        size = run.micro_batch_size_at(step)
+        batches = sampler.load(step, size, dp_rank, run.dims.dp, fixed_shape)
         return [with_few_shapes(batch) for batch in batches] if graphed else batches
 
     return Loader(load, run.hardware.device)

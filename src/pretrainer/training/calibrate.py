@@ -19,6 +19,7 @@ from pretrainer.training.config import Config
 from pretrainer.training.planning.resolve import (
     with_arch,
     with_parallel_keys,
+    with_timeline,
     with_timing,
     with_train_keys,
 )
@@ -59,20 +60,30 @@ def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase
     return max(0, int(needed))
 
 
+def _trial_steps(run: ResolvedRun, next_step: int) -> list[int]:
+    """Return a step for each batch size and length that is still to come, `next_step` last."""
+    steps: dict[tuple[int, int], int] = {}
+    for step in (next_step, *(start for start in run.timeline.starts if start > next_step)):
+        phase = run.timeline.phase(step)
+        steps.setdefault((phase.batch_size, phase.seq_len), step)
+    return list(steps.values())[::-1]
+
+
 def _run_trial(run: ResolvedRun, components: Components) -> None:
-    """Run the next step's first and last micro-batch forward and backward, at full length."""
+    """Run each stage's first and last micro-batch forward and backward, at full length."""
     sampler, parallel_model = components.sampler, components.parallel_model
     model = build_proxy_model(run) if run.dims.splits_model else parallel_model.model
     size = _bytes_to_reserve(run, components, model)
     reserved = torch.empty(size, dtype=torch.uint8, device=model.device)
-    step, dp_rank = components.state.step + 1, parallel_model.mesh.dp_rank
-    batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed=True)
-    if len(batches) > 2:
-        batches = [batches[0], batches[-1]]
-    with autocast(model.device, run.hardware.precision), sampler.objective.without_collectives():
-        on_device = [to_device(batch, model.device) for batch in batches]
-        backward = components.optimizer.backward
-        sampler.objective.step(model, on_device, sampler.counts(batches), backward)
+    objective = sampler.objective
+    dp_rank, backward = parallel_model.mesh.dp_rank, components.optimizer.backward
+    for step in _trial_steps(run, components.state.step + 1):
+        batches = sampler.load(step, run.micro_batch_size_at(step), dp_rank, run.dims.dp, True)
+        if len(batches) > 2:
+            batches = [batches[0], batches[-1]]
+        with autocast(model.device, run.hardware.precision), objective.without_collectives():
+            on_device = [to_device(batch, model.device) for batch in batches]
+            objective.step(model, on_device, sampler.counts(batches), backward)
     synchronize(model.device)
     del reserved
 
@@ -106,7 +117,7 @@ def _with_less_memory(run: ResolvedRun, requested: Config) -> ResolvedRun | None
                 notice(f"{problem} Trying parallel.{key}=false.")
                 return with_parallel_keys(run, **{key: False})
     if may_shrink:
-        smaller = choose_micro_batch_size("auto", run.batch_size, run.dims, limit=size // 2)
+        smaller = choose_micro_batch_size("auto", run.peak_batch_size, run.dims, limit=size // 2)
         notice(f"{problem} Trying {smaller}.")
         return with_train_keys(run, micro_batch_size=smaller)
     levels = recompute_levels(run.arch)
@@ -129,8 +140,9 @@ def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) 
     while run.kernels.compile or device.type != "cpu":
         if run.kernels.compile:
             torch.compiler.reset()  # past its recompile limit, Dynamo silently runs eagerly
+            shapes = len(_trial_steps(run, 1))
             limit = torch._dynamo.config.recompile_limit
-            torch._dynamo.config.recompile_limit = max(limit, MAX_RECOMPILES)
+            torch._dynamo.config.recompile_limit = max(limit, MAX_RECOMPILES * shapes)
         outcomes = components.comm.all_gather_object(_find_failure(run, components))
         failures = [_Failure(*outcome) for outcome in outcomes if outcome]
         # A traceback or the proxy model may be in a reference cycle.
@@ -157,6 +169,20 @@ def _seconds_for_timing(minutes: float) -> float:
     return min(max(0.5, min(3 * minutes, 2.5), minutes / 4), 20)
 
 
+def _time_phases(run: ResolvedRun, components: Components, seconds: float) -> list[float]:
+    """Return the time of a step in each phase. Phases with steps of one size are timed once."""
+    sizes = [(x.batch_size, x.seq_len, round(x.example_tokens)) for x in run.timeline.phases]
+    phases = dict(reversed(list(zip(sizes, run.timeline.phases, strict=True))))
+    times = {}
+    for size, phase in phases.items():
+        timeline = run.timeline.replace(phases=(phase.replace(start=1),))
+        components.sampler.follow(timeline)
+        trainer = assemble_trainer(with_timeline(run, timeline), components)
+        trainer.forward_backward.release_graphs()
+        times[size] = trainer.seconds_per_step(seconds / len(phases))
+    return [times[size] for size in sizes]
+
+
 def calibrate(run: ResolvedRun, requested: Config, components: Components) -> ResolvedRun:
     """Try the model on the device, and return the settings that the run finally trains with.
 
@@ -170,11 +196,12 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
             # The trial compiled only the proxy model, and captured no CUDA graph.
             if (run.kernels.compile and run.dims.splits_model) or uses_cuda_graphs(run):
                 trainer = assemble_trainer(run, components)
-                trainer.forward_backward(trainer.step_input(state.step + 1))
-                components.parallel_model.zero_grad()
+                for step in _trial_steps(run, state.step + 1):
+                    trainer.forward_backward.release_graphs()
+                    trainer.forward_backward(trainer.step_input(step))
+                    components.parallel_model.zero_grad()
     if minutes := run.plan.minutes:
-        trainer = assemble_trainer(run, components)
         with comm.extend_timeout(0):
-            seconds = trainer.seconds_per_step(_seconds_for_timing(minutes))
-        run = with_timing(run, seconds)
+            run = with_timing(run, _time_phases(run, components, _seconds_for_timing(minutes)))
+        components.sampler.follow(run.timeline)
     return run

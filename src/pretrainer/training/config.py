@@ -19,6 +19,7 @@ from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
 from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.training.stages import Stages, check_stages, with_used_entries
 
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -169,6 +170,9 @@ class Config(Section):
     train: TrainConfig = Field(default_factory=TrainConfig)
     """The length of the run, the batch and the device. Give at most one of the four budgets. It is
     converted once to a number of optimizer steps, rounded up, which the run records."""
+    stages: Stages = None
+    """Parts of the run with their own mixture, batch size or sequence length. See
+    [stages.md](stages.md)."""
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     """When and how to validate. See [evaluation.md](evaluation.md#validation-loss)."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
@@ -190,6 +194,14 @@ class Config(Section):
             raise ValueError(
                 "train.take_over goes on with a schedule in steps. Remove train.minutes."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        if self.stages:
+            check_stages(self)
+            data, stages = with_used_entries(self.data, self.stages)
+            vars(self).update(data=data, stages=stages)  # the instance is frozen
         return self
 
     @model_validator(mode="after")

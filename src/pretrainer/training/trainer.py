@@ -28,6 +28,7 @@ from pretrainer.training.checkpointer import SAVE_TIMEOUT, Checkpointer
 from pretrainer.training.dataloader import Loader
 from pretrainer.training.planning.hardware import peak_flops
 from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.report.banner import print_stage_start
 from pretrainer.training.state import TrainerState
 from pretrainer.training.step.forward_backward import ForwardBackward, StepInput
 from pretrainer.training.validator import Validator
@@ -117,9 +118,7 @@ class Trainer:
         self._builtins = [x for x in callbacks if isinstance(x, BuiltinCallback)]
         self._stop_requested = False
         self._peak_memory_bytes = 0  # on the rank that uses the most
-        flops = count_flops(run.arch, sampler.workload, full_attention=True)
-        total_peak = peak_flops(run.hardware)[0] * comm.size
-        self._peak_tokens_per_second = total_peak * sampler.workload.tokens / flops
+        self._peak_tokens_per_second = math.inf  # in the current phase
 
     def fit(self) -> Outcome:
         """Train to the last step, save and validate. After a signal, it only saves."""
@@ -164,12 +163,15 @@ class Trainer:
             collect_garbage = stack.enter_context(aligned_garbage_collection(self.comm.size))
             outputs: list[StepOutput] = []
             started = time.perf_counter()
-            for step in range(self.state.step + 1, last_step + 1):
+            first_step = self.state.step + 1
+            for step in range(first_step, last_step + 1):
                 stop = interrupted() or self._stop_requested or self.state.stops_early(self.run)
                 with record_function(f"step {step}"):
                     step_input = self.step_input(step, stop)
                     if step_input.stop:
                         break
+                    if step == first_step or step in self.run.timeline.starts:
+                        self._enter_phase(step)
                     outputs.append(self.train_step(step_input, self.run.lr(step)))
                 collect_garbage(step)
                 if len(outputs) == max_queued or step == last_step or self._needs_sync(step):
@@ -180,6 +182,16 @@ class Trainer:
             if outputs:
                 self._log_steps(outputs, started)
         self.forward_backward.release_graphs()
+
+    def _enter_phase(self, step: int) -> None:
+        """Prepare for the batch size and the length that hold from `step` on."""
+        run, work = self.run, self.sampler.workload_at(step)
+        flops = count_flops(run.arch, work, full_attention=True)
+        total_peak = peak_flops(run.hardware)[0] * self.comm.size
+        self._peak_tokens_per_second = total_peak * work.tokens / flops
+        if step in run.timeline.starts[1:]:
+            self.forward_backward.release_graphs()
+            print_stage_start(step, self.sampler)
 
     def request_stop(self) -> None:
         self._stop_requested = True
@@ -199,9 +211,7 @@ class Trainer:
         return StepInput(
             step=step,
             micro_batches=micro_batches,
-            max_micro_batches=self.sampler.max_micro_batches(
-                self.run.micro_batch_size, mesh.dims.dp
-            ),
+            max_micro_batches=self.run.max_micro_batches(step),
             counts=Counter(dict(zip(counts, map(sum, columns), strict=True))),
             data_wait_seconds=max(waits) / 1e6,
             stop=any(stops),
@@ -248,6 +258,8 @@ class Trainer:
 
     def _needs_sync(self, step: int) -> bool:
         """Return whether something must see the model after `step`, before the next one starts."""
+        if step + 1 in self.run.timeline.starts:  # steps that share a timing must be alike
+            return True
         if self.validator and self.validator.is_due(step):
             return True
         if self.checkpointer and self.checkpointer.is_due(step):
@@ -313,6 +325,8 @@ class Trainer:
                 "peak_memory_bytes": self._peak_memory_bytes,
                 "data_wait_seconds": output.data_wait_seconds,
             }
+            if (stage := self.run.timeline.phase(state.step).stage) is not None:
+                metrics["stage"] = stage
             if skipped:
                 metrics["skipped"] = True
             for callback in self.callbacks:

@@ -20,6 +20,7 @@ class CorpusFiles:
     corpus: Corpus
     files: list[File]
     ignored: list[str] = field(default_factory=list)  # files that are not data
+    entry: int = field(default=0, kw_only=True)  # its number among the entries that are read
     why_ignored: dict[str, str] = field(default_factory=dict)  # by path; only `curate` says why
     needs_curate: bool = False  # whether `curate` could read some of the ignored files
     excluded: list[str] = field(default_factory=list)  # files that `data.exclude` matches

@@ -28,8 +28,46 @@ def permute(index: int, size: int, key: int) -> int:
             return index
 
 
+def shuffled_index(number: int, size: int, source: int, seed: int | None) -> int:
+    """Return the index of the example that a source gives after `number` others.
+
+    Each epoch has an order of its own. Without a `seed`, that is the order of the files.
+    """
+    epoch, index = divmod(number, size)
+    return index if seed is None else permute(index, size, derive_seed(seed, source, epoch))
+
+
+class Interleaver:
+    """Interleaves sources evenly, in proportion to their weights."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        parts = [Fraction(str(weight)) for weight in weights]
+        self.shares = [float(part / sum(parts)) for part in parts]
+        remaining = list(accumulate(reversed(parts)))[::-1]
+        # Each source takes its fraction of the positions that the ones before it leave.
+        fractions = (part / rest for part, rest in zip(parts, remaining, strict=True) if rest)
+        self._fractions = [fraction.as_integer_ratio() for fraction in fractions]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Interleaver) and self._fractions == other._fractions
+
+    def counts_per_source(self, positions: int) -> list[int]:
+        """Return how many of the first `positions` each source fills."""
+        counts = [0] * len(self.shares)
+        for source, (numerator, denominator) in enumerate(self._fractions):
+            counts[source] = positions * numerator // denominator
+            positions -= counts[source]
+        return counts
+
+    def __call__(self, position: int) -> tuple[int, int]:
+        """Return the source that fills `position`, and how many positions it has filled before."""
+        before, after = self.counts_per_source(position), self.counts_per_source(position + 1)
+        source = next(number for number, count in enumerate(after) if count > before[number])
+        return source, before[source]
+
+
 class Shuffler:
-    """Interleaves sources evenly in proportion to their weights, and reshuffles each per epoch.
+    """Interleaves sources with fixed weights, and reshuffles each per epoch.
 
     Without weights, the proportions are the sizes, so an epoch has every example exactly once.
     """
@@ -37,28 +75,10 @@ class Shuffler:
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int | None
     ) -> None:
-        """Without a `seed`, the sources are interleaved but not shuffled."""
-        self.sizes, self.seed = list(sizes), seed
-        parts = [Fraction(str(weight)) for weight in weights or sizes]
-        remaining = list(accumulate(reversed(parts)))[::-1]
-        self.shares = [float(part / remaining[0]) for part in parts]
-        # Each source takes its fraction of the positions that the ones before it leave.
-        fractions = (part / rest for part, rest in zip(parts, remaining, strict=True))
-        self._fractions = [fraction.as_integer_ratio() for fraction in fractions]
-
-    def counts_per_source(self, positions: int) -> list[int]:
-        """Return how many of the first `positions` each source fills."""
-        counts = []
-        for numerator, denominator in self._fractions:
-            counts.append(positions * numerator // denominator)
-            positions -= counts[-1]
-        return counts
+        self._sizes, self._seed = sizes, seed
+        self._interleaver = Interleaver(weights or sizes)
 
     def __call__(self, position: int) -> tuple[int, int]:
         """Return (source, index within the source) for the example at `position`."""
-        before, after = self.counts_per_source(position), self.counts_per_source(position + 1)
-        source = next(number for number, count in enumerate(after) if count > before[number])
-        epoch, index = divmod(before[source], self.sizes[source])
-        if self.seed is None:
-            return source, index
-        return source, permute(index, self.sizes[source], derive_seed(self.seed, source, epoch))
+        source, number = self._interleaver(position)
+        return source, shuffled_index(number, self._sizes[source], source, self._seed)

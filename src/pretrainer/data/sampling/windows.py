@@ -1,5 +1,6 @@
 """Fixed-length windows over documents: packed for training, or one document each for evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -34,17 +35,26 @@ class PackedWindows:
         self.store, self.length = store, length
         self.start_id, self.end_id = start_id, end_id
         self._num_special = 1 if start_id == end_id else 2
-        self.tokens = store.tokens + self._num_special * len(store)
+        self.positions = store.tokens + self._num_special * len(store)
 
     def __len__(self) -> int:
-        return -(-self.tokens // self.length)
+        return -(-self.positions // self.length)
 
     def __getitem__(self, index: int) -> Window:
+        return self._window(index * self.length, self.length)
+
+    def starts(self, indices: np.ndarray) -> np.ndarray:
+        return indices * self.length
+
+    def join(self, ranges: Sequence[tuple[int, int]]) -> list[Window]:
+        """Return the parts of an example that consists of several (start, number of targets)."""
+        return [self._window(start, length) for start, length in ranges]
+
+    def _window(self, start: int, length: int) -> Window:
         parts = []
-        start = index * self.length
-        missing = self.length + 1
+        missing = length + 1
         while missing:
-            stop = min(start + missing, self.tokens)
+            stop = min(start + missing, self.positions)
             parts.append(self._read(start, stop))
             missing -= stop - start
             start = 0
@@ -102,7 +112,7 @@ class PackedWindows:
         return tokens, opens
 
 
-class DocumentWindows:
+class DocumentWindows(TokenChunks):
     """Cuts each document into its own windows of up to `length` targets.
 
     A document starts with `start_id`, and ends with `end_id` if one is given.
@@ -111,18 +121,14 @@ class DocumentWindows:
     def __init__(
         self, dataset: TokenizedDataset, length: int, start_id: int, end_id: int | None = None
     ) -> None:
-        self.store, self.length = dataset.texts, length
+        super().__init__(dataset, length, extra=0 if end_id is None else 1)
         self.start_id, self.end_id = start_id, end_id
-        self._chunks = TokenChunks(dataset, length, extra=0 if end_id is None else 1)
-
-    def __len__(self) -> int:
-        return len(self._chunks)
 
     def __getitem__(self, index: int) -> Window:
-        start, stop, first, _ = self._chunks.span(index)
-        tokens = self.store.read(max(start - 1, first), stop)
+        start, stop, first, end = self.span_with_extra(index)
+        tokens = self.store.read(max(start - 1, first), min(stop, end))
         if start == first:
             tokens = np.concatenate([[self.start_id], tokens])
-        if self.end_id is not None and stop - start < self.length:
+        if self.end_id is not None and stop > end:
             tokens = np.append(tokens, self.end_id)
         return Window(tokens, (np.arange(len(tokens)) == 0) & (start == first))

@@ -52,9 +52,10 @@ def _locate_files(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
 def locate_corpora(corpora: Sequence[Corpus], key: str, layout: Layout) -> list[CorpusFiles]:
     """Find the files of each corpus. A saved corpus gives one item for each of its parts."""
     located: list[CorpusFiles] = []
-    for corpus in corpora:
+    for entry, corpus in enumerate(corpora):
         if not (saved := saved_at(corpus.path)):
             located.append(_locate_files(corpus, key, layout))
+            located[-1].entry = entry
             continue
         parts = saved_corpora(saved, corpus, key, layout)
         if len(corpora) > 1 and corpus.weight is None:
@@ -65,6 +66,8 @@ def locate_corpora(corpora: Sequence[Corpus], key: str, layout: Layout) -> list[
                 )
             for part in parts:
                 part.corpus = part.corpus.replace(weight=None)
+        for part in parts:
+            part.entry = entry
         located += parts
     return located
 

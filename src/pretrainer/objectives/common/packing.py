@@ -1,5 +1,7 @@
 """Optional packing of documents, for objectives that otherwise split them into chunks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pretrainer.core.config import Section
@@ -20,12 +22,17 @@ class _PackedDocuments:
 
     def __init__(self, dataset: TokenizedDataset, length: int, separator: int) -> None:
         self._windows = PackedWindows(dataset.texts, length, separator, separator)
+        self.length, self.positions = length, self._windows.positions
+        self.starts = self._windows.starts
 
     def __len__(self) -> int:
         return len(self._windows)
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self._windows[index].tokens[1:]
+
+    def join(self, ranges: Sequence[tuple[int, int]]) -> np.ndarray:
+        return np.concatenate([window.tokens[1:] for window in self._windows.join(ranges)])
 
 
 class PackingObjective(Objective):

@@ -16,6 +16,7 @@ from pretrainer.data.preprocess.mixture_overlap import find_overlaps
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus
 from pretrainer.data.preprocess.workers import Workers
+from pretrainer.data.sampling.lanes import supports_lanes
 from pretrainer.data.saved.base import TokenCorpus
 from pretrainer.data.saved.overlap import separate_validation, share_digests
 from pretrainer.data.saved.sources import locate_corpora
@@ -26,7 +27,7 @@ from pretrainer.model_io.embedding_defaults import with_embedding_defaults
 from pretrainer.model_io.load.locate import register_remote_code
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.objectives.base import Objective
-from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.objectives.batch_sampler import BatchSampler, Cut
 from pretrainer.objectives.common.data_checks import (
     check_datasets,
     objective_class_for,
@@ -37,6 +38,7 @@ from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.processor import build_processor
 from pretrainer.training.inputs.teacher import TeacherSource, find_teacher
+from pretrainer.training.stages import check_weight_counts, fixed_length_error, source_weights
 
 SPLITS = ("train", "validation", "test", "all")
 
@@ -102,16 +104,37 @@ class PreparedData:
             options = options.replace(teacher=self.teacher.pinned_name)
         return config.replace(objective=section.with_options(options))
 
-    def batch_sampler(self, config: Config) -> BatchSampler:
-        """Build the objective and its sampler. Its options, length and batch size must be set."""
-        seq_len = int(config.data.seq_len)
+    def _cut(self, config: Config, seq_len: int) -> Cut:
         dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
         options = config.objective.options()
         objective = objective_class(config)(options, self.processor, seq_len, config.data, dual)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.datasets]
-        weights = [weight for x in self.train if (weight := x.corpus_files.corpus.weight)]
-        batch_size = int(config.train.batch_size)
-        return BatchSampler(objective, sources, weights, batch_size, config.train.seed)
+        for index, stage in enumerate(config.stages or ()):
+            if stage.seq_len and not all(map(supports_lanes, sources)):
+                raise fixed_length_error(index, config.objective.name)
+        return Cut(objective, sources)
+
+    def _first_weights(self, config: Config) -> list[float]:
+        """Return the sources' shares of the tokens at the first step, or none if they have none."""
+        files = [corpus.corpus_files for corpus in self.train]
+        if config.stages and (weights := config.stages[0].weights):
+            sizes = [x.corpus_files.corpus.weight or x.main.tokens for x in self.train]
+            return source_weights(weights, config.data, [x.entry for x in files], sizes)
+        return [x.corpus.weight for x in files if x.corpus.weight]
+
+    def batch_sampler(self, config: Config) -> BatchSampler:
+        """Build the objective and its sampler. Its options, length and batch size must be set.
+
+        The sampler keeps the first stage's weights until it is given the run's timeline.
+        """
+        return BatchSampler(
+            *self._cut(config, int(config.data.seq_len)),
+            weights=self._first_weights(config),
+            batch_size=int(config.train.batch_size),
+            seed=config.train.seed,
+            fingerprints=[dataset.fingerprint for dataset in self.datasets],
+            cut_at=partial(self._cut, config),
+        )
 
     def check(self, objective: Objective) -> Counter[str]:
         """Raise if the objective cannot use the data. Count the overlong training records."""
@@ -206,6 +229,7 @@ def locate_data(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     if config.data.folds:
         _require_one_fold(config)
     train = locate_corpora(config.data.corpora("train"), "data.train", layout)
+    check_weight_counts(config, len(train))
     valid = locate_corpora(config.data.corpora("valid"), "data.valid", layout)
     if config.data.exclude and not any(files.excluded for files in (*train, *valid)):
         warn("data.exclude matches no file.")

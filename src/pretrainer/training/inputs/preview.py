@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from pretrainer.data.sampling.collate import SEQUENCES
+from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.data.schemas import schema_of
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
@@ -20,22 +21,26 @@ from pretrainer.training.run_dir.directory import RunDir
 MAX_CHARACTER_BYTES = 4  # in UTF-8, and so in byte-level tokens
 
 
-def _config_and_data(config: Config) -> tuple[Config, PreparedData]:
-    """Return the run's data, and its config with enough filled in to make examples."""
+def _config_and_data(config: Config) -> tuple[Config, PreparedData, Timeline | None]:
+    """Return the run's config with enough filled in to make examples, its data and timeline."""
     run_dir = RunDir(config.out) if config.out else None
     if run_dir and run_dir.checkpoints.steps():
         previous = run_dir.latest()
         assert previous.manifest is not None
         data = load_run_data(config, previous, SINGLE_PROCESS)
-        return previous.manifest.resumed_config(config, same_device=True), data
+        manifest = previous.manifest
+        return manifest.resumed_config(config, same_device=True), data, manifest.timeline
     data = prepare_data(config)
-    if config.data.seq_len != "auto":  # the order of examples does not depend on the batch size
-        return data.with_options(config).replace(train=config.train.replace(batch_size=1)), data
+    # Without stages, the order of the examples does not depend on the batch size.
+    if config.data.seq_len != "auto" and not config.stages:
+        train = config.train.replace(batch_size=1)
+        return data.with_options(config).replace(train=train), data, None
     from pretrainer.training.planning.hardware import find_hardware
     from pretrainer.training.planning.resolve import plan_for_data
 
     config = config.replace(parallel=ParallelConfig())
-    return plan_for_data(config, data, find_hardware(config.train)).config, data
+    plan = plan_for_data(config, data, find_hardware(config.train))
+    return plan.config, data, plan.timeline
 
 
 def _pieces(tokenizer: Tokenizer, inputs: list[int], labels: list[int]) -> list[dict[str, Any]]:
@@ -83,8 +88,10 @@ def _pieces_by_sequence(
 
 
 def preview(config: Config, count: int) -> dict[str, Any]:
-    resolved, data = _config_and_data(config)
+    resolved, data, timeline = _config_and_data(config)
     sampler = data.batch_sampler(resolved)
+    if timeline:
+        sampler.follow(timeline)
     objective = sampler.objective
     data.check(objective)
     multimodal = None
@@ -101,7 +108,7 @@ def preview(config: Config, count: int) -> dict[str, Any]:
         texts = multimodal.text_part(example) if multimodal else example
         ids = texts.get("inputs", texts.get("decoder_inputs", []))
         details = {
-            "source": data.train[sampler.shuffler(position)[0]].corpus_files.corpus.path,
+            "source": data.train[sampler.source_of(position)].corpus_files.corpus.path,
             "text": objective.tokenizer.decode(ids) if len(ids) else "",
             "pieces": _pieces_by_sequence(objective, texts),
         }

@@ -27,6 +27,7 @@ from pretrainer.training.inputs.processor import choose_patches
 from pretrainer.training.inputs.teacher import TeacherSource, find_teacher
 from pretrainer.training.inputs.tokenizer import named_tokenizers
 from pretrainer.training.planning.scaling_rules import max_vocab_size
+from pretrainer.training.stages import check_weight_counts
 
 ENDLESS = 10**15  # examples
 SCORED_FRACTIONS = {"lm": 1, "mlm": 0.15, "bilm": 2}  # labels per token, by head
@@ -43,6 +44,10 @@ class ExampleStats:
     requirements: Callable[[str], ModelRequirements]  # of the model, given the objective's name
     packs_documents: bool = False  # whether a causal model's examples span several documents
     isolates_documents: bool = False  # whether attention stops at document boundaries
+    # For each source: its fingerprint, its examples, and its relative number of them in a batch.
+    sources: tuple[str, ...] = ("",)
+    sizes: tuple[int, ...] = (ENDLESS,)
+    weights: tuple[float, ...] = (1.0,)
 
     @classmethod
     def from_sampler(cls, sampler: BatchSampler) -> Self:
@@ -56,6 +61,9 @@ class ExampleStats:
             requirements=objective.model_requirements,
             packs_documents=packs,
             isolates_documents=objective.isolates_documents,
+            sources=sampler.fingerprints,
+            sizes=tuple(map(len, sampler.sources)),
+            weights=sampler.example_weights,
         )
 
 
@@ -135,7 +143,7 @@ def _assume_examples(
         )
 
     count = corpus_tokens // seq_len if corpus_tokens else ENDLESS
-    return ExampleStats(seq_len, count, work, work.tokens, requirements)
+    return ExampleStats(seq_len, count, work, work.tokens, requirements, sizes=(count,))
 
 
 def _saved_corpora(config: Config) -> list[SavedFolder | None]:
@@ -151,6 +159,8 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     saved = _saved_corpora(config)
     if saved and all(saved):
         corpus_tokens = sum(part.tokens for x in saved if x for part in x.manifest.train)
+    if saved:
+        check_weight_counts(config, sum(len(x.manifest.train) if x else 1 for x in saved))
     if config.train.epochs and not corpus_tokens:
         raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
     base = find_base_without_weights(config)

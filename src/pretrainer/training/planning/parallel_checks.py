@@ -29,6 +29,7 @@ from pretrainer.parallel.config import (
 from pretrainer.training.config import Config
 from pretrainer.training.planning.data_stats import find_base_without_weights
 from pretrainer.training.planning.scaling_rules import given_model_size
+from pretrainer.training.stages import batch_sizes
 
 _SPLITS = ("tensor", "context", "pipeline")
 _SIZE_KEYS = (*_SPLITS, "replicas")  # each of which takes a factor of the ranks
@@ -113,6 +114,7 @@ class LayoutRules:
     config: Config
     arch: Architecture | None
     new: bool  # a resumed run cannot change its batch size, and may split it unevenly
+    first_stage: int = 0  # the stages before it are over
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -159,23 +161,24 @@ class LayoutRules:
         dims = ParallelDims(pp=pp, dp_shard=cp, tp=tp, cp=cp)
         return key not in self._unsupported and not self._why_model_does_not_divide(dims)
 
-    def _why_batch_does_not_divide(self, dims: ParallelDims) -> str | None:
-        size = self.config.train.batch_size
-        if size == "auto":
-            return None
+    def _unsuitable_batch(self, dims: ParallelDims) -> tuple[str, int, str] | None:
+        """Return the key and the size of the first batch that does not suit `dims`, and why."""
+        for key, size in batch_sizes(self.config, self.first_stage).items():
+            if problem := self._why_batch_does_not_divide(size, dims):
+                return key, size, problem
+        return None
+
+    def _why_batch_does_not_divide(self, size: int, dims: ParallelDims) -> str | None:
         per_rank, left_over = divmod(size, dims.dp)
         if not per_rank or (left_over and (self.new or dims.pp > 1)):
-            return (
-                f"train.batch_size: {size} examples do not divide among {dims.dp} data-parallel "
-                "ranks"
-            )
+            return f"{size} examples do not divide among {dims.dp} data-parallel ranks"
         if can_schedule(per_rank, dims):
             return None
         need = f"need at least {dims.pp}"
         if per_rank > dims.pp:
             need = f"that interleave need equal rounds of {dims.pp} or more"
         return (
-            f"train.batch_size: {size} gives each pipeline {pluralize(per_rank, 'example')}, and "
+            f"{size} gives each pipeline {pluralize(per_rank, 'example')}, and "
             f"{dims.pp} ranks {need}"
         )
 
@@ -189,7 +192,10 @@ class LayoutRules:
         dims = build_parallel_dims(parallel, ranks)
         if dims.pp_chunks > 1 and dims.pp == 1:
             return "parallel.pipeline_chunks: there is no pipeline to interleave"
-        return self._why_model_does_not_divide(dims) or self._why_batch_does_not_divide(dims)
+        if problem := self._why_model_does_not_divide(dims):
+            return problem
+        batch = self._unsuitable_batch(dims)
+        return f"{batch[0]}: {batch[2]}" if batch else None
 
     def _nearest_layout(self, ranks: int) -> dict[str, Any] | None:
         """Return the fewest and smallest changes that make the layout work on `ranks`, or None."""
@@ -220,19 +226,21 @@ class LayoutRules:
                 return changes
         return None
 
-    def _nearest_batch_sizes(self, ranks: int) -> Iterator[int]:
-        """Yield the batch size below and the one above with which the layout works as it is."""
-        config, size = self.config, self.config.train.batch_size
-        if not self.new or size == "auto" or _why_ranks_do_not_divide(config.parallel, ranks):
+    def _nearest_batch_sizes(self, ranks: int) -> Iterator[str]:
+        """Yield, as `key=size`, the batch size below and the one above that suit the layout."""
+        parallel = self.config.parallel
+        if not self.new or _why_ranks_do_not_divide(parallel, ranks):
             return
-        dims = build_parallel_dims(config.parallel, ranks)
+        dims = build_parallel_dims(parallel, ranks)
+        batch = self._unsuitable_batch(dims)
+        if not batch or not str(self.problem(parallel, ranks)).startswith(batch[0]):
+            return
+        key, size, _ = batch
         below = range(size // dims.dp * dims.dp, 0, -dims.dp)
         smaller = next((x for x in below if can_schedule(x // dims.dp, dims)), None)
         larger = round_batch_size(-(-size // dims.dp) * dims.dp, dims)
         for other in filter(None, (smaller, larger)):
-            changed = config.replace(train=config.train.replace(batch_size=other))
-            if not replace(self, config=changed).problem(config.parallel, ranks):
-                yield other
+            yield f"{key}={other}" if key.startswith("train.") else f"{key} to {other}"
 
     def _nearest_ranks(self, ranks: int) -> Iterator[int]:
         """Yield the number of ranks below and the one above on which the layout works as it is."""
@@ -247,7 +255,7 @@ class LayoutRules:
         def as_keys(changes: dict[str, Any]) -> str:
             return " ".join(f"parallel.{key}={value}" for key, value in changes.items())
 
-        fixes = [f"set train.batch_size={size}" for size in self._nearest_batch_sizes(ranks)]
+        fixes = [f"set {setting}" for setting in self._nearest_batch_sizes(ranks)]
         if changes := self._nearest_layout(ranks):
             fixes.append(f"set {as_keys(changes)}")
         fixes += [f"run {pluralize(count, 'rank')}" for count in self._nearest_ranks(ranks)]
@@ -295,7 +303,8 @@ def _foresee_architecture(config: Config, new: bool) -> Architecture | None:
 
 def check_config(config: Config, world_size: int, new: bool) -> None:
     """Make the checks that need no data, so that they can run before any process is started."""
-    rules = LayoutRules(config, None, new)
+    # Which of a resumed run's stages are over is not known yet.
+    rules = LayoutRules(config, None, new, first_stage=0 if new else len(config.stages or ()))
     is_split = any(getattr(config.parallel, key) > 1 for key in _SPLITS)
     if is_split or rules.problem(config.parallel, world_size):
-        LayoutRules(config, _foresee_architecture(config, new), new).check(world_size)
+        replace(rules, arch=_foresee_architecture(config, new)).check(world_size)

@@ -1,13 +1,16 @@
 """Turns a config into a `ResolvedRun`: each `auto` gets a value, and the budget a step count."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from pretrainer.core.config import value_or
 from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.hub import is_hub_name, pin_revision
+from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.data.schemas import schema_of
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.base import Objective
@@ -17,9 +20,9 @@ from pretrainer.optim.lr_phases import continue_lr
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
-from pretrainer.training.config import Config, TrainConfig
+from pretrainer.training.config import BUDGETS, Config, TrainConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import kernel_choice, sizing, speed
+from pretrainer.training.planning import kernel_choice, sizing, speed, stages
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats, measure_data
 from pretrainer.training.planning.hardware import (
     Hardware,
@@ -33,6 +36,7 @@ from pretrainer.training.planning.resolved_run import (
     ResolvedRun,
     ValidationSettings,
 )
+from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.run_dir.previous import PreviousRun
 from pretrainer.training.state import TrainerState
 
@@ -53,26 +57,28 @@ def resolve_run(
             comm.broadcast_object(lambda: plan_for_data(config, data, hardware).to_json())
         )
         dims = speed.choose_parallel_dims(config, plan.arch, hardware)
+        sampler = data.batch_sampler(plan.config)
     else:
         precision = manifest.config["train"]["precision"]
         hardware = find_hardware(config.train.replace(precision=precision), comm)
         arch = manifest.architecture
         resumed = manifest.resumed_config(config, same_device=False)
-        dims = speed.choose_parallel_dims(resumed, arch, hardware, new=False)
+        stage = manifest.timeline.phase(previous.step + 1).stage if manifest.timeline else None
+        dims = speed.choose_parallel_dims(resumed, arch, hardware, False, stage or 0)
         if previous_dims := speed.find_previous_dims(config, arch, hardware, manifest.device):
             dims, same_device_run = previous_dims, manifest
             resumed = manifest.resumed_config(config, same_device=True)
-        plan = Plan(sizing.with_absolute_paths(resumed), arch, lr_phases=manifest.lr_phases)
-    sampler = data.batch_sampler(plan.config)
+        resumed = sizing.with_absolute_paths(resumed)
+        sampler = data.batch_sampler(resumed)
+        timeline = manifest.timeline or sampler.timeline
+        plan = Plan(resumed, arch, timeline, lr_phases=manifest.lr_phases)
+        if not manifest.same_budget(config):
+            state = TrainerState.read(previous.checkpoint)
+            plan = _extend(plan, config.train, data, manifest, state)
     examples = ExampleStats.from_sampler(sampler)
+    sampler.follow(plan.timeline)
 
     train = plan.config.train
-    if manifest and not manifest.same_budget(config):
-        state = TrainerState.read(previous.checkpoint)
-        steps = _extended_steps(config.train, sampler.batch_size, examples, state)
-        train = train.with_steps(steps)
-        optim = plan.config.optim.to_settings()
-        plan = replace(plan, lr_phases=continue_lr(manifest.lr_history, state.step, optim, steps))
     train = train.replace(
         deterministic=kernel_choice.is_deterministic(config, hardware.device, manifest)
     )
@@ -119,39 +125,58 @@ def with_parallel_keys(run: ResolvedRun, **changes: Any) -> ResolvedRun:
     return _with_plan(run, replace(run.plan, config=config))
 
 
-def with_timing(run: ResolvedRun, seconds_per_step: float) -> ResolvedRun:
-    """Convert the run's budget in minutes to steps, given the measured time of a step."""
+def with_timeline(run: ResolvedRun, timeline: Timeline) -> ResolvedRun:
+    return _with_plan(run, replace(run.plan, timeline=timeline))
+
+
+def with_timing(run: ResolvedRun, seconds_per_step: Sequence[float]) -> ResolvedRun:
+    """Convert the run's budget in minutes to steps, given the time of a step in each phase."""
     plan = run.plan
     assert plan.minutes is not None
-    steps = max(1, round(60 * plan.minutes / seconds_per_step))
-    if steps > plan.max_steps:
-        steps = math.ceil(plan.max_steps)
+    lay_out = partial(stages.timed_timeline, plan.config, plan.timeline)
+    timeline, steps = lay_out(60 * plan.minutes, seconds_per_step)
+    if timeline.tokens(steps) > plan.max_tokens:
+        share = plan.max_tokens / timeline.tokens(steps)
+        spans = zip(timeline.spans(steps), seconds_per_step, strict=True)
+        total = sum(count * seconds for (_, count), seconds in spans)
+        timeline, steps = lay_out(share * total, seconds_per_step)
+        last = timeline.phases[-1]
+        missing = math.ceil(round((plan.max_tokens - timeline.tokens(steps)) / last.step_tokens, 6))
+        steps += max(0, missing)
         notice(
             f"The run ends early, after {sizing.max_epochs(plan.config)} epochs: more would only "
             "memorise this little text. Add data, or set train.epochs to insist."
         )
-    config = plan.config.replace(train=plan.config.train.with_steps(steps))
-    return _with_plan(run, Plan(config, plan.arch))
+    config = stages.in_steps(plan.config, timeline, steps, seconds_per_step)
+    return _with_plan(run, Plan(config, plan.arch, timeline))
 
 
 def _with_plan(run: ResolvedRun, plan: Plan) -> ResolvedRun:
     return _derive(plan, run.hardware, run.dims, run.examples, run.backends)
 
 
-def _extended_steps(
-    train: TrainConfig, batch_size: int, examples: ExampleStats, state: TrainerState
-) -> int:
-    """Return the length of a run under `train.extend`. The new budget counts from step 0."""
-    steps = sizing.budget_steps(train, batch_size, examples)
-    if train.minutes:
-        steps_timed = state.step - state.first_step
-        steps = state.first_step + round(60 * train.minutes * steps_timed / state.seconds)
-    if steps is None or steps <= state.step:
+def _extend(
+    plan: Plan, budget: TrainConfig, data: PreparedData, manifest: RunManifest, state: TrainerState
+) -> Plan:
+    """Give a resumed run the new `budget` of `train.extend`, which counts from step 0."""
+    keys = {key: getattr(budget, key) for key in BUDGETS}
+    if budget.minutes:  # at the speed so far, in tokens
+        first, now = (plan.timeline.tokens(step) for step in (state.first_step, state.step))
+        tokens = first + (now - first) * 60 * budget.minutes / state.seconds
+        keys |= {"minutes": None, "tokens": max(1, round(tokens))}
+    config = plan.config.replace(train=plan.config.train.replace(**keys))
+    config = stages.with_requested_ends(config, Config.parse(manifest.requested))
+    try:
+        config, timeline = stages.replan(config, data, plan.timeline, state.step)
+    except stages.BudgetSpent:
         raise UserError(
             f"train.extend: the run has taken {state.step} steps in {duration(state.seconds)}. "
             "Give a larger budget for the whole run, such as train.steps."
-        )
-    return steps
+        ) from None
+    assert config.train.steps is not None
+    optim = config.optim.to_settings()
+    lr_phases = continue_lr(manifest.lr_history, state.step, optim, config.train.steps)
+    return replace(plan, config=config, timeline=timeline, lr_phases=lr_phases)
 
 
 def _with_best_step_keys(config: Config, objective: Objective, data: PreparedData) -> Config:
@@ -174,7 +199,7 @@ def _with_best_step_keys(config: Config, objective: Objective, data: PreparedDat
 
 
 def _resolve_validation(
-    config: Config, steps: int, batch_size: int, examples: ExampleStats
+    config: Config, steps: int, batch_size: float, examples: ExampleStats
 ) -> ValidationSettings:
     """Choose how often and how much to validate. `auto` costs about 3% of the training time."""
     validation, objective = config.validation, OBJECTIVES[config.objective.name]
@@ -210,7 +235,10 @@ def _derive(
     config, train = plan.config, plan.config.train
     assert train.steps is not None
     batch_size = int(train.batch_size)
-    seconds_per_step = seconds_per_example(hardware, plan.arch, examples.work) * batch_size + 0.005
+    mean_batch: float = batch_size  # in examples of the longest length
+    if config.stages:
+        mean_batch = plan.timeline.tokens(train.steps) / (train.steps * examples.work.tokens)
+    seconds_per_step = seconds_per_example(hardware, plan.arch, examples.work) * mean_batch + 0.005
     checkpoint_every = _auto_checkpoint_every(train.steps, seconds_per_step)
     footprint = estimate_footprint(config, plan.arch, hardware, dims)
     background_save = speed.auto_background_save(footprint, hardware)
@@ -224,11 +252,13 @@ def _derive(
         backends=backends,
         kernels=kernel_choice.choose_kernels(plan, hardware, backends),
         batch_size=batch_size,
+        peak_batch_size=speed.peak_batch_size(config, dims),
         micro_batch_size=int(train.micro_batch_size),
+        micro_batch_sizes=speed.micro_batch_sizes(plan, dims),
         steps=train.steps,
         last_step=min(train.steps, train.stop_at or train.steps),
         optim=config.optim.to_settings(),
-        validation=_resolve_validation(config, train.steps, batch_size, examples),
+        validation=_resolve_validation(config, train.steps, mean_batch, examples),
         checkpoint_every=value_or(config.checkpoint.every, checkpoint_every),
         background_save=value_or(config.checkpoint.background, background_save),
         workers=value_or(config.data.workers, workers),

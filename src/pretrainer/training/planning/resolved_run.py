@@ -1,9 +1,11 @@
 """The settings of a run once every `auto` has a value. `resolve.py` makes them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import Kernels
 from pretrainer.optim.lr_phases import LrPhase, lr_at
@@ -26,18 +28,21 @@ class Plan:
 
     config: Config
     arch: Architecture
+    timeline: Timeline
     minutes: float | None = None  # a budget that is not timed yet; `train.steps` is an estimate
-    max_steps: float = math.inf  # caps that budget, so that a small corpus is not memorised
+    max_tokens: float = math.inf  # caps that budget, so that a small corpus is not memorised
     lr_phases: tuple[LrPhase, ...] = ()  # of a run that was extended or branched
 
     def to_json(self) -> list[Any]:
-        arch = self.arch.model_dump(mode="json")
-        return [self.config.plain(), arch, self.minutes, self.max_steps]
+        arch, timeline = (x.model_dump(mode="json") for x in (self.arch, self.timeline))
+        return [self.config.plain(), arch, timeline, self.minutes, self.max_tokens]
 
     @classmethod
     def from_json(cls, values: list[Any]) -> Self:
-        config, arch, minutes, max_steps = values
-        return cls(Config.parse(config), Architecture.parse(arch), minutes, max_steps)
+        config, arch, timeline, *limits = values
+        return cls(
+            Config.parse(config), Architecture.parse(arch), Timeline.parse(timeline), *limits
+        )
 
 
 class Backends(NamedTuple):
@@ -74,8 +79,10 @@ class ResolvedRun:
 
     # The rest follows from the fields above.
     kernels: Kernels
-    batch_size: int  # examples per optimizer step, over all ranks
-    micro_batch_size: int
+    batch_size: int  # examples per optimizer step, over all ranks, unless a stage has its own
+    peak_batch_size: int  # the largest step, in examples of the longest length
+    micro_batch_size: int  # for that step
+    micro_batch_sizes: Mapping[int, int]  # for each phase, by its first step
     steps: int  # the length of the learning-rate schedule
     last_step: int  # where this command stops: `steps`, or an earlier `train.stop_at`
     optim: OptimSettings
@@ -96,6 +103,23 @@ class ResolvedRun:
         return self.plan.arch
 
     @property
+    def timeline(self) -> Timeline:
+        return self.plan.timeline
+
+    @property
+    def tokens(self) -> float:
+        """The tokens of all steps. It is an estimate if examples differ in length."""
+        return self.timeline.tokens(self.steps)
+
+    def micro_batch_size_at(self, step: int) -> int:
+        return self.micro_batch_sizes[self.timeline.phase(step).start]
+
+    def max_micro_batches(self, step: int) -> int:
+        """Return the largest number of micro-batches that any rank has in `step`."""
+        per_pass = self.dims.dp * self.micro_batch_size_at(step)
+        return -(-self.timeline.phase(step).batch_size // per_pass)
+
+    @property
     def footprint(self) -> Footprint:
         return estimate_footprint(self.config, self.arch, self.hardware, self.dims)
 
@@ -105,7 +129,7 @@ class ResolvedRun:
         return Step(
             micro_batch_size=self.micro_batch_size,
             length=self.examples.max_tokens,
-            micro_batches=math.ceil(self.batch_size / (self.dims.dp * self.micro_batch_size)),
+            micro_batches=math.ceil(self.peak_batch_size / (self.dims.dp * self.micro_batch_size)),
             recompute=self.kernels.recompute,
             keep_gathered=self.keep_gathered,
             defer_reduce=self.defer_reduce,

@@ -21,13 +21,15 @@ from pretrainer.objectives.common.chat import MAX_AUTO_CHAT_LEN
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.tasks.base import Task
-from pretrainer.training.config import Config, TrainConfig
+from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import objective_class
 from pretrainer.training.planning import parallel_checks, scaling_rules
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats
 from pretrainer.training.planning.hardware import Hardware, seconds_per_example
 from pretrainer.training.planning.memory import adamw_state_bytes
 from pretrainer.training.planning.resolved_run import Plan
+from pretrainer.training.planning.stages import in_steps, naming_stage, new_timeline
+from pretrainer.training.stages import Stage, shares_of
 
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
 MIN_CONTRASTIVE_BATCH = 32
@@ -36,15 +38,6 @@ MIN_CONTRASTIVE_BATCH = 32
 def max_epochs(config: Config) -> int:
     """Return the number of epochs beyond which a model would only memorise the data."""
     return 2 * OBJECTIVES[config.objective.name].epochs
-
-
-def budget_steps(train: TrainConfig, batch_size: int, examples: ExampleStats) -> int | None:
-    """Convert a budget in steps, tokens or epochs to steps, rounding up. Otherwise return None."""
-    if train.tokens:
-        return math.ceil(train.tokens / (batch_size * examples.work.tokens))
-    if train.epochs:
-        return math.ceil(train.epochs * examples.count / batch_size)
-    return train.steps
 
 
 class _Sizer:
@@ -80,12 +73,17 @@ class _Sizer:
             seq_len = self.stats.auto_seq_len(2)  # the VQ tokens need the remaining positions
         return seq_len
 
-    def examples(self, hidden_size: int) -> ExampleStats:
-        config = self.config
+    def _stage_lengths(self, hidden_size: int) -> list[int]:
         auto_seq_len = self._auto_seq_len(hidden_size)
         if self.stats.teacher:
             auto_seq_len = int(min(auto_seq_len, self.stats.teacher.max_length))
-        seq_len = value_or(config.data.seq_len, auto_seq_len)
+        own = value_or(self.config.data.seq_len, auto_seq_len)
+        return [stage.seq_len or own for stage in self.config.stages or [Stage()]]
+
+    def examples(self, hidden_size: int) -> ExampleStats:
+        """Describe the examples at the longest length, which is also that of validation."""
+        config = self.config
+        seq_len = max(value_or(config.data.seq_len, 0), *self._stage_lengths(hidden_size))
         if seq_len not in self._examples_by_length:
             candidate = config.replace(data=config.data.replace(seq_len=seq_len))
             self._examples_by_length[seq_len] = self.stats.examples_for(candidate)
@@ -104,7 +102,8 @@ class _Sizer:
     def budget_tokens(self, arch: Architecture) -> float:
         train = self.config.train
         if train.steps:
-            return train.steps * self.batch_size(arch) * self.examples(arch.hidden_size).work.tokens
+            tokens = self.examples(arch.hidden_size).work.tokens
+            return train.steps * self._mean_batch_size(arch) * tokens
         if self.minutes:
             limit = math.inf if train.minutes else self.objective.epochs * self.epoch_tokens(arch)
             return min(self.tokens_in_time(arch), limit)
@@ -131,11 +130,37 @@ class _Sizer:
             size = max(size, MIN_CONTRASTIVE_BATCH)
         return value_or(train.batch_size, size)
 
-    def batch_size(self, arch: Architecture) -> int:
+    def _to_suit_ranks(self, batch_size: int) -> int:
         # Whether the run shards is not known yet, but it does not affect the batch size.
         dims = build_parallel_dims(self.config.parallel, self.hardware.world_size)
-        size = parallel_checks.round_batch_size(self.ideal_batch_size(arch), dims)
+        return parallel_checks.round_batch_size(batch_size, dims)
+
+    def batch_size(self, arch: Architecture) -> int:
+        size = self._to_suit_ranks(self.ideal_batch_size(arch))
         return value_or(self.config.train.batch_size, size)
+
+    def stages(self, arch: Architecture) -> tuple[Stage, ...]:
+        """Return the stages, each with its length and batch size if they are not the run's own.
+
+        An `auto` batch grows in a stage of shorter examples, so that a step keeps its tokens.
+        """
+        longest = self.examples(arch.hidden_size).seq_len
+        stages = []
+        lengths = self._stage_lengths(arch.hidden_size)
+        for stage, seq_len in zip(self.config.stages or (), lengths, strict=False):
+            changes = {"seq_len": seq_len} if seq_len < longest else {}
+            if changes and not stage.batch_size and self.config.train.batch_size == "auto":
+                size = round(self.ideal_batch_size(arch) * longest / seq_len)
+                changes["batch_size"] = self._to_suit_ranks(size)
+            stages.append(stage.replace(**changes))
+        return tuple(stages)
+
+    def _mean_batch_size(self, arch: Architecture) -> float:
+        """Return the size of an average step, in examples of the longest length."""
+        own, longest = self.batch_size(arch), self.examples(arch.hidden_size).seq_len
+        stages = self.stages(arch) or [Stage()]
+        sizes = [(x.batch_size or own) * (x.seq_len or longest) / longest for x in stages]
+        return sum(share * size for share, size in zip(shares_of(stages), sizes, strict=True))
 
     @property
     def may_end_early(self) -> bool:
@@ -248,11 +273,18 @@ def _auto_isolate_documents(config: Config, arch: Architecture, examples: Exampl
     return examples.packs_documents and can_isolate(arch)
 
 
+def _longest_stage_length(config: Config) -> int | None:
+    """Return the longest `seq_len` of any stage, unless `data.seq_len` is set to as much."""
+    longest = max((stage.seq_len or 0 for stage in config.stages or ()), default=0)
+    return longest if longest > value_or(config.data.seq_len, 0) else None
+
+
 def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     """Fill in every `auto` key that affects what a new run learns."""
     config = _with_room_for_chats(_with_task_defaults(config), stats)
     sizer = _Sizer(config, stats, hardware)
-    arch = sizer.architecture()
+    with naming_stage(config, _longest_stage_length(config)):
+        arch = sizer.architecture()
     if config.data.isolate_documents == "auto":
         isolate = _auto_isolate_documents(config, arch, sizer.examples(arch.hidden_size))
         if isolate and stats.teacher:  # both models must see the same text before each token
@@ -269,11 +301,19 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     if not train.budget and tokens < sizer.tokens_in_time(arch):  # the data runs out first
         train = train.replace(epochs=sizer.objective.epochs)
         minutes = None
-    max_steps = math.inf
+    max_tokens = math.inf
     if sizer.may_end_early:
-        max_steps = max_epochs(config) * examples.count / batch_size
-    estimated_steps = math.ceil(min(tokens / (batch_size * examples.work.tokens), max_steps))
-    steps = budget_steps(train, batch_size, examples) or estimated_steps
+        max_tokens = max_epochs(config) * sizer.epoch_tokens(arch)
+    if minutes:  # an estimate, until the steps are timed
+        train = train.replace(minutes=None, tokens=math.ceil(min(tokens, max_tokens)))
+    has_budget = bool(config.train.budget) and not minutes
+    config = config.replace(
+        train=train.replace(batch_size=batch_size, precision=hardware.precision),
+        data=config.data.replace(seq_len=examples.seq_len),
+        stages=sizer.stages(arch) or None,
+    )
+    examples_for = stats.examples_for if config.stages else lambda _: examples
+    timeline, steps, costs = new_timeline(config, examples_for, lenient=not has_budget)
 
     lr_factor = sizer.objective.defaults.pretrained_lr_factor if stats.base else None
     config = with_absolute_paths(config)
@@ -281,9 +321,10 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
         optim=scaling_rules.auto_optim(
             config.optim, arch, steps, lr_factor, sizer.objective.is_task
         ),
-        train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
-        data=config.data.replace(seq_len=examples.seq_len),
+        train=config.train.with_steps(steps),
         model=config.model.resolved(arch),
         tokenizer=config.tokenizer.replace(vocab_size=stats.vocab_size or "auto"),
     )
-    return Plan(config, arch, minutes, max_steps)
+    if not minutes:
+        config = in_steps(config, timeline, steps, costs)
+    return Plan(config, arch, timeline, minutes, max_tokens)

@@ -23,9 +23,10 @@ from pretrainer.training.planning.memory import (
     adamw_state_bytes,
     estimate_footprint,
 )
-from pretrainer.training.planning.parallel_checks import LayoutRules, can_schedule
+from pretrainer.training.planning.parallel_checks import LayoutRules, can_schedule, round_batch_size
 from pretrainer.training.planning.resolved_run import Plan, ResolvedRun
 from pretrainer.training.planning.step_time import step_seconds
+from pretrainer.training.stages import batch_sizes
 
 # The seconds of training that repay about 40 seconds of compilation. Compiling saves an eighth of
 # an fp32 step, and more in 16 bits, where matmuls are a smaller part of the step.
@@ -50,10 +51,10 @@ MAX_MEDIA_WORKERS, MAX_TEXT_WORKERS = 8, 2
 
 
 def choose_parallel_dims(
-    config: Config, arch: Architecture, hardware: Hardware, new: bool = True
+    config: Config, arch: Architecture, hardware: Hardware, new: bool = True, first_stage: int = 0
 ) -> ParallelDims:
     """Check and return the run's layout, in which `parallel.pipeline_chunks=auto` is still 1."""
-    LayoutRules(config, arch, new).check(hardware.world_size)
+    LayoutRules(config, arch, new, first_stage).check(hardware.world_size)
     large = adamw_state_bytes(arch) > SHARD_ABOVE * hardware.memory
     dims = build_parallel_dims(config.parallel, hardware.world_size, large)
     check_cuda_graphs(config, dims, arch)
@@ -97,6 +98,29 @@ def choose_micro_batch_size(
     return min(per_rank, value_or(requested, default))
 
 
+def peak_batch_size(config: Config, dims: ParallelDims) -> int:
+    """Return the size of the largest step, in examples of the longest length."""
+    own, longest = int(config.train.batch_size), int(config.data.seq_len)
+    if not config.stages:
+        return own
+    tokens = max((x.batch_size or own) * (x.seq_len or longest) for x in config.stages)
+    return round_batch_size(-(-tokens // longest), dims)
+
+
+def micro_batch_sizes(plan: Plan, dims: ParallelDims) -> dict[int, int]:
+    """Return each phase's micro-batch size by its first step. Shorter examples allow more."""
+    config = plan.config
+    size, longest = int(config.train.micro_batch_size), int(config.data.seq_len)
+    sizes = {}
+    for phase in plan.timeline.phases:
+        sizes[phase.start] = size
+        is_peak = (phase.batch_size, phase.seq_len) == (peak_batch_size(config, dims), longest)
+        if config.stages and not is_peak:
+            limit = size * longest // phase.seq_len
+            sizes[phase.start] = choose_micro_batch_size("auto", phase.batch_size, dims, limit)
+    return sizes
+
+
 def recompute_levels(arch: Architecture) -> list[Recompute]:
     """Return the model's values of `train.activation_checkpointing`, from the fastest."""
     # A `transformers` class may change a kept result in place, which PyTorch refuses.
@@ -120,7 +144,7 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
         return False  # the backward pass of the position bias compiles to slow code
     if hardware.native and hardware.precision == "fp32":
         return False  # the kernels in C leave little to fuse
-    total_examples = (train.steps or 0) * int(train.batch_size)
+    total_examples = plan.timeline.tokens(train.steps or 0) / examples.work.tokens
     seconds = total_examples * seconds_per_example(hardware, arch, examples.work)
     well_filled = examples.work.tokens >= MIN_FILL_TO_COMPILE * examples.max_tokens
     return well_filled and seconds >= MIN_SECONDS_TO_COMPILE[hardware.precision]
@@ -135,7 +159,7 @@ def _choose_step(
     FSDP's weights and gradients, and last on a larger micro-batch.
     """
     train, parallel, arch, dims = config.train, config.parallel, footprint.arch, footprint.dims
-    batch_size = int(train.batch_size)
+    batch_size = peak_batch_size(config, dims)
     per_rank = -(-batch_size // dims.dp)
 
     def with_size(step: Step, size: int) -> Step:
@@ -189,11 +213,11 @@ def choose_pipeline_chunks(
     if dims.pp == 1 or plan.config.parallel.pipeline_chunks != "auto":
         return dims
     config = _with_compile(plan, hardware, examples)
-    batch_size = int(config.train.batch_size)
+    batch_size = peak_batch_size(config, dims)
     best, to_beat = dims, math.inf
     for chunks in range(1, min(MAX_PIPELINE_CHUNKS, plan.arch.layers // dims.pp) + 1):
         candidate = replace(dims, pp_chunks=chunks)
-        if not can_schedule(batch_size // dims.dp, candidate):
+        if not all(can_schedule(x // dims.dp, candidate) for x in batch_sizes(config).values()):
             break
         footprint = estimate_footprint(config, plan.arch, hardware, candidate)
         step = _choose_step(config, footprint, hardware, examples)

@@ -1,6 +1,9 @@
 """Prints a run's model and settings before its first step."""
 
+import numpy as np
+
 from pretrainer.core.console import notice, pluralize, quantity, warn
+from pretrainer.data.sampling.timeline import Phase
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
@@ -64,29 +67,74 @@ def _print_device(run: ResolvedRun) -> None:
         print_float8(run)
 
 
+def _size_of_step(phase: Phase, sampler: BatchSampler) -> str:
+    about = "" if sampler.objective.fixed_length else "about "
+    return f"{phase.batch_size} x {about}{phase.example_tokens:.0f} tokens"
+
+
+def print_stage_start(step: int, sampler: BatchSampler) -> None:
+    """Say that a stage begins at `step`, with the size of its steps and its mixture."""
+    phase = sampler.timeline.phase(step)
+    if phase.stage is None:
+        return
+    mixture = ""
+    if len(sampler.sources) > 1:
+        tokens = np.multiply(
+            sampler.shares(step), [x.tokens for x in sampler.workloads(phase.seq_len)]
+        )
+        mixture = f", mixed {' : '.join(f'{x:.0%}' for x in tokens / tokens.sum())}"
+    notice(
+        f"Step {step}: stages[{phase.stage}] begins, with {_size_of_step(phase, sampler)}{mixture}."
+    )
+
+
+def _source_usage(sampler: BatchSampler, phase: Phase, steps: int) -> np.ndarray:
+    """Return the tokens and the epochs that each source gives in a phase."""
+    drawn = np.array(sampler.examples_per_source(phase.start, phase.start + steps - 1))
+    lengths = [work.tokens for work in sampler.workloads(phase.seq_len)]
+    sizes = [len(source) for source in sampler.cut(phase.seq_len).sources]
+    return np.stack([drawn * lengths, drawn / sizes])
+
+
+def _print_stage(
+    phase: Phase, steps: int, usage: np.ndarray, sampler: BatchSampler, names: list[str]
+) -> None:
+    label = "" if phase.stage is None else f"stages[{phase.stage}], "
+    notice(
+        f"  {label}steps {phase.start:,} to {phase.start + steps - 1:,}: "
+        f"{_size_of_step(phase, sampler)} ({quantity(steps * phase.step_tokens)} tokens)"
+    )
+    if len(names) > 1:
+        for name, (tokens, epochs) in zip(names, usage.T, strict=True):
+            share = tokens / (steps * phase.step_tokens)
+            notice(f"    {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
+
+
 def print_banner(
     run: ResolvedRun, num_parameters: int, sampler: BatchSampler, data: PreparedData
 ) -> None:
-    """Print the model, the budget, the device, and each corpus's share of the tokens."""
-    examples = run.steps * run.batch_size
-    length = sampler.workload.tokens
+    """Print the model, the budget, the stages, the device and each corpus's share of the tokens."""
+    spans = run.timeline.spans(run.steps)
+    usages = [_source_usage(sampler, phase, steps) for phase, steps in spans]
+    tokens, epochs = np.sum(usages, axis=0)
+    sizes = [len(source) for source in sampler.sources]
+    names = [corpus.corpus_files.corpus.path for corpus in data.train]
+    steps_text = pluralize(run.steps, "step")
+    if len(spans) == 1:
+        steps_text += f" of {_size_of_step(spans[0][0], sampler)}"
     _print_model(run.arch, num_parameters)
     notice(
-        f"Run: {run.config.objective.name}, {pluralize(run.steps, 'step')} of {run.batch_size} x "
-        f"{'' if sampler.objective.fixed_length else 'about '}{length:.0f} tokens "
-        f"({quantity(examples * length)} tokens, {examples / sampler.num_examples:.2f} epochs), "
+        f"Run: {run.config.objective.name}, {steps_text} "
+        f"({quantity(run.tokens)} tokens, {np.average(epochs, weights=sizes):.2f} epochs), "
         f"{run.optim.name} at {run.optim.lr:g}, {run.optim.schedule} schedule"
     )
+    if len(spans) > 1:
+        for (phase, steps), usage in zip(spans, usages, strict=True):
+            _print_stage(phase, steps, usage, sampler, names)
     _print_device(run)
-    order = sampler.shuffler
-    corpora = zip(
-        data.train, order.sizes, order.counts_per_source(examples), sampler.workloads, strict=True
-    )
-    for corpus, size, drawn, work in corpora:
-        name = corpus.corpus_files.corpus.path
-        epochs = drawn / size
-        if len(data.train) > 1:
-            share = drawn * work.tokens / (examples * length)
-            notice(f"  {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
-        if epochs > max_epochs(run.config) + 1:
-            warn(f"{name} is repeated {epochs:.0f} times, so the model may memorise it.")
+    for name, source_tokens, source_epochs in zip(names, tokens, epochs, strict=True):
+        if len(names) > 1:
+            share = source_tokens / run.tokens
+            notice(f"  {name}: {share:.1%} of the tokens, {source_epochs:.2f} epochs")
+        if source_epochs > max_epochs(run.config) + 1:
+            warn(f"{name} is repeated {source_epochs:.0f} times, so the model may memorise it.")

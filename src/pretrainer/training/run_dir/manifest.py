@@ -11,11 +11,13 @@ from pretrainer.core.hub import split_revision
 from pretrainer.core.objects import is_reference, is_same_object
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.config import Reading
+from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.models.architecture import Architecture
 from pretrainer.optim.lr_phases import LrPhase
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.inputs.validation_digests import ValidationDigests
+from pretrainer.training.stages import describe_change
 
 # The prefixes of the keys that may change on a resume. Where and how files are read may change
 # too, since the resulting tokens are compared instead.
@@ -80,6 +82,7 @@ class RunManifest(Section):
     native: bool = False
     checkpointed: bool = False
     base_step: int | None = None  # the training step of `model.path`, if Pretrainer trained it
+    timeline: Timeline | None = None  # without one, the config's settings hold for every step
     lr_phases: tuple[LrPhase, ...] = ()  # empty unless an extension or a branch changed the curve
 
     @field_validator("requested", "config")
@@ -118,6 +121,8 @@ class RunManifest(Section):
                 continue
             if is_reference(now.get(key)) and is_reference(resolved.get(key)):
                 changes.append(f"{key} {_CHANGED_MODEL if key == 'model.path' else _CHANGED}")
+            elif key == "stages" and now[key] not in (requested[key], resolved[key]):
+                changes.append(describe_change(now[key], requested[key], resolved[key]))
             elif now.get(key) not in (requested.get(key), resolved.get(key)):
                 old, new = _format(resolved.get(key)), _format(now.get(key))
                 changes.append(f"{key} was {old} and is {new}")

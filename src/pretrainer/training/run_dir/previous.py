@@ -101,5 +101,6 @@ class PreviousRun:
             native=run.backends.native,
             checkpointed=self.resumes,
             base_step=data.base.training.get("step") if data.base else base_step,
+            timeline=run.timeline,
             lr_phases=run.plan.lr_phases,
         )

@@ -36,6 +36,7 @@ class Pipeline:
         self.objective = objective
         self.precision = precision
         self._schedule: Any = None
+        self._shapes: tuple[int, ...] = ()  # what the schedule was built for
 
     def _run_stage(self, stage: int, stage_input: Tensor, index: int) -> Tensor:
         parallel_model = self.parallel_model
@@ -86,7 +87,9 @@ class Pipeline:
         """Accumulate one step's gradient, and return the objective's sums (0 on earlier ranks)."""
         mesh = self.parallel_model.mesh
         indices = torch.arange(len(batches))
-        self._schedule = self._schedule or self._build_schedule(batches)
+        shapes = len(batches), *self.parallel_model.hidden_shape(batches[0])
+        if shapes != self._shapes:  # at the first step, or in a stage with another batch or length
+            self._schedule, self._shapes = self._build_schedule(batches), shapes
         self._batches, self._counts, self._scale = batches, counts, scale
         self._sums = {x: torch.zeros((), device=mesh.device) for x in counts if x != "tokens"}
         # The schedule needs an input and a target, but `_run_stage` takes both from the batch.
