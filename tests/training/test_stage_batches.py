@@ -24,11 +24,11 @@ WORDS = 3000  # in each corpus. The word w7 has the id 7
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Three corpora, whose documents count up through the ids from 10,000, 20,000 and 30,000."""
+    """Three corpora, whose documents count up through the ids from 4,000, 8,000 and 12,000."""
     folder, rng = tmp_path_factory.mktemp("words"), random.Random(0)
-    words = [f"w{number}" for number in range(len(SPECIAL), 30_000 + WORDS + 200)]
+    words = [f"w{number}" for number in range(len(SPECIAL), 12_000 + WORDS + 200)]
     (folder / "vocab.txt").write_text("\n".join(SPECIAL + words) + "\n")
-    for name, first in zip("abc", (10_000, 20_000, 30_000), strict=True):
+    for name, first in zip("abc", (4_000, 8_000, 12_000), strict=True):
         numbers, documents = count(first), []
         while sum(len(text.split()) for text in documents) < WORDS:
             lengths = [rng.randint(1, 12) for _ in range(rng.choice([2, 3, 15]))]
@@ -39,6 +39,10 @@ def folder(tmp_path_factory):
     return folder
 
 
+def tokenizer_keys(folder):
+    return [f"tokenizer.path={folder}/vocab.txt", "tokenizer.kind=bert"]
+
+
 class Run:
     """A planned run, without a model."""
 
@@ -46,7 +50,7 @@ class Run:
         paths = ", ".join(name if "{" in name else f"{folder}/{name}.txt" for name in names)
         keys = [f"data.train=[{paths}]", f"data.valid={folder}/valid.txt", *tiny(*overrides)]
         keys = [key for key in keys if "vocab_size" not in key]
-        config = load_config(None, [f"tokenizer.path={folder}/vocab.txt", *keys])
+        config = load_config(None, [*tokenizer_keys(folder), *keys])
         self.data = prepare_data(config)
         plan = plan_for_data(config, self.data, find_hardware(config.train))
         self.follow(plan.config, plan.timeline)
@@ -77,18 +81,21 @@ class Run:
 
 
 def of_source(rows, source):
-    return [row for row in rows if row and row[0] // 10_000 == source + 1]
+    return [row for row in rows if row and row[0] // 4_000 == source + 1]
 
 
-def assert_epochs(rows, words, epochs, slack=0):
-    """Check that each of the first `epochs` has every word, and repeats at most `slack` words."""
+def assert_epochs(rows, words, epochs, wrapped=0):
+    """Check that each of the first `epochs` has every word once.
+
+    One packed example in an epoch is filled up from the first `wrapped` words of the corpus.
+    """
     rows = iter(rows)
     for _ in range(epochs):
         seen = Counter()
-        while seen.keys() != words:
-            assert seen.total() == len(seen), "a word came again before its epoch was over"
+        while len(seen) < len(words):
             seen.update(next(rows))
-        assert seen.total() - len(seen) <= slack
+        assert seen.keys() == words
+        assert all(times == 1 or word < min(words) + wrapped for word, times in seen.items())
 
 
 def test_each_source_goes_on_where_it_stopped(folder):
@@ -106,7 +113,7 @@ def test_each_source_goes_on_where_it_stopped(folder):
     for source in range(3):
         rows = of_source(run.rows(), source)
         assert rows == of_source(plain, source)[: len(rows)]
-        assert_epochs(rows, run.words(source), 1, slack=32)
+        assert_epochs(rows, run.words(source), 1, wrapped=32)
 
 
 def test_a_run_without_stages_has_the_order_of_one_mixture(folder):
@@ -157,7 +164,7 @@ def test_a_length_may_change_at_any_point_of_an_epoch(folder):
         phases = zip(first.timeline.phases, (1, step + 1), strict=True)
         phases = tuple(phase.replace(start=start, batch_size=1) for phase, start in phases)
         first.follow(first.config, first.timeline.replace(phases=phases))
-        assert_epochs(first.rows(1, step + 120), first.words(), 2, slack=32)
+        assert_epochs(first.rows(1, step + 120), first.words(), 2, wrapped=32)
 
 
 def test_examples_of_other_lengths_are_running_text_from_all_over_the_corpus(folder):
@@ -165,7 +172,7 @@ def test_examples_of_other_lengths_are_running_text_from_all_over_the_corpus(fol
     run = Run(folder, "a", stages, "train.steps=10")
     rows = run.rows()
     assert all(b == a + 1 for row in rows for a, b in pairwise(row))
-    assert len({(row[0] - 10_000) * 4 // WORDS for row in rows[:12]}) >= 4
+    assert len({(row[0] - 4_000) * 4 // WORDS for row in rows[:12]}) >= 4
     assert rows != Run(folder, "a", stages, "train.steps=10", "train.seed=1").rows()
 
 
@@ -195,13 +202,20 @@ def test_other_objectives_on_running_text_take_stages_of_length(folder, objectiv
 
 def test_weights_are_shares_of_the_tokens_at_each_length(folder):
     short = folder / "short.txt"
-    short.write_text("\n\n".join(f"w{x} w{x + 1}\nw{x + 2}" for x in range(20_000, 23_000, 3)))
+    short.write_text("\n\n".join(f"w{x} w{x + 1}\nw{x + 2}" for x in range(8_000, 11_000, 3)))
     stages = "stages=[{until: 0.5, weights: [3, 1], seq_len: 16}, {weights: [1, 3], seq_len: 64}]"
     run = Run(folder, ["a", "short"], "objective=mlm", stages, "train.steps=200")
     for steps, share in (((1, 100), 0.75), ((101, 200), 0.25)):
         rows = run.rows(*steps)
         tokens = [sum(len(row) + 2 for row in of_source(rows, source)) for source in range(2)]
         assert tokens[0] / sum(tokens) == pytest.approx(share, abs=0.04)
+
+
+def test_a_stage_of_longer_chunks_does_not_start_with_the_rests_of_short_ones(folder):
+    (folder / "long.txt").write_text(" ".join(f"w{x}" for x in range(4_000, 15_000)))
+    stages = "stages=[{until: 0.75, seq_len: 7}, {seq_len: 18}]"
+    rows = Run(folder, ["long"], "objective=mlm", stages, "train.steps=40").rows(31)
+    assert sum(len(row) == 16 for row in rows) > 0.8 * len(rows)
 
 
 def test_a_far_step_is_found_without_the_steps_before_it(folder):
@@ -248,7 +262,7 @@ def test_an_entry_with_no_weight_of_its_own_is_read_if_a_stage_uses_it(folder):
 
 def test_a_saved_mixture_takes_a_weight_for_itself_or_for_each_corpus(folder, tmp_path):
     keys = [f"data.train=[{folder}/a.txt, {folder}/b.txt]", f"data.valid={folder}/valid.txt"]
-    succeed("prepare", *keys, f"tokenizer.path={folder}/vocab.txt", "--save", tmp_path / "ab")
+    succeed("prepare", *keys, *tokenizer_keys(folder), "--save", tmp_path / "ab")
     saved = f"{{path: {tmp_path}/ab}}"
     for names, weights, expected in (
         ([saved], [3, 1], [30, 10, 0]),
@@ -270,13 +284,13 @@ def test_sources_may_be_added_dropped_reordered_and_brought_back(folder, lengths
     rows = parent.rows(1, 12) + child.rows(13, 25) + grandchild.rows(26)
     assert not of_source(child.rows(13, 25), 0)
     for source, index in enumerate((2, 0, 1)):
-        assert_epochs(of_source(rows, source), grandchild.words(index), 1, slack=32)
+        assert_epochs(of_source(rows, source), grandchild.words(index), 1, wrapped=32)
     reordered = Run(folder, "ba", f"stages=[{{until: 0.5, {lengths}}}, {{}}]", "train.steps=20")
     assert reordered.continues(parent, 5).timeline == parent.timeline
 
 
 def test_a_longer_budget_moves_only_the_boundaries_that_lie_ahead(folder):
-    stages = "stages=[{until: 0.25, seq_len: 16}, {until: 0.75, batch_size: 2}, {weights: [0, 1]}]"
+    stages = "stages=[{until: 0.25, seq_len: 16}, {until: 0.75, batch_size: 2}, {weights: [1, 1]}]"
     parent = Run(folder, "ab", stages, "train.steps=20")
     for step, starts in ((3, (1, 11, 31)), (8, (1, 6, 31)), (20, (1, 6, 16))):
         longer = Run(folder, "ab", stages, "train.steps=40").continues(parent, step)

@@ -164,7 +164,7 @@ def test_a_budget_in_minutes_is_shared_by_time(corpus, tmp_path, monkeypatch):
         ),
         ("stages=[{}] | stages.0.until=0.5", "stages: "),
         ("stages=[{until: 0.5, seq_len: 3}, {}] | objective=mlm", "stages[0].seq_len: 3 leaves no"),
-        ("stages=[{until: 0.5}, {seq_len: 64}] | model.max_positions=32", "stages[1].seq_len: "),
+        ("stages=[{until: 0.5}, {seq_len: 64}] | model.max_positions=32", "up to 64 tokens"),
         ("stages=[{until: 0.5}, {seq_len: 9000}]", "lower stages[1].seq_len"),
         ("stages=[{until: 0.1}, {}] | train.tokens=300", "stages[0].until: stages[0] would get"),
     ],

@@ -8,12 +8,14 @@ always one range of tokens, which can be cut at any length.
 
 import hashlib
 from bisect import bisect_right
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from pretrainer.core.seeds import derive_seed
+
+Ranges = tuple[np.ndarray, np.ndarray]  # where each starts, and where each ends
 
 # These decide the order of the examples, so they are part of a run's format.
 MAX_LANES = 2**16
@@ -26,12 +28,13 @@ def supports_lanes(source: Any) -> bool:
     return hasattr(source, "positions") and (hasattr(source, "join") or hasattr(source, "within"))
 
 
-def lane_borders(source: Any, shuffled: bool) -> np.ndarray:
-    """Return where each lane starts, and where the last ends. `source` has the longest length."""
+def divide_into_lanes(source: Any, shuffled: bool) -> Ranges:
+    """Divide a source, which has the longest length, between its examples."""
     size = len(source)
     count = max(size // USUAL_LANE, min(MIN_LANES, size // SHORTEST_LANE), 1) if shuffled else 1
     count = min(count, MAX_LANES)
-    return np.append(source.starts(np.arange(count) * size // count), source.positions)
+    starts = source.starts(np.arange(count) * size // count)
+    return starts, np.append(starts[1:], source.positions)
 
 
 def _random_integers(seed: int, count: int) -> np.ndarray:
@@ -115,19 +118,26 @@ class _PackedEpoch:
                 ranges.append((0, missing))
         return [self._source.join(ranges)], 0
 
-    def starts_after(self, count: int) -> np.ndarray:
+    def unread_after(self, count: int) -> Ranges:
         whole = self._turns.given(count) * self._source.length
-        return self._starts + whole + self._tail_tokens(count)
+        return self._starts + whole + self._tail_tokens(count), self._ends
 
 
 class _ChunkedEpoch:
     """The chunks that are left in the lanes. One that reaches beyond its lane is cut there."""
 
     def __init__(self, source: Any, starts: np.ndarray, ends: np.ndarray, seed: int) -> None:
-        self._source, self._starts, self._ends = source, starts, ends
-        last = source.indices_at(ends - 1)
-        self._first = source.indices_at(np.minimum(starts, ends - 1))
-        self._counts = np.where(starts < ends, last - self._first + 1, 0)
+        first, last = source.indices_at(starts), source.indices_at(ends - 1)
+        # The rest of a chunk that was begun gets a lane of its own. These short examples are then
+        # spread over the epoch. Otherwise a stage would start with nothing else.
+        # A single lane is a source that is not shuffled, which keeps its order.
+        begun = (source.starts(first) < starts) & (first < last) & (len(starts) > 1)
+        cuts = starts.copy()
+        cuts[begun] = source.starts(first[begun] + 1)
+        self._source = source
+        self._starts, self._ends = np.append(cuts, starts[begun]), np.append(ends, cuts[begun])
+        self._first = np.append(first + begun, first[begun])
+        self._counts = np.append(last, first[begun]) - self._first + 1
         self._turns = _Turns(self._counts, seed)
         self.size = self._turns.total
 
@@ -136,37 +146,33 @@ class _ChunkedEpoch:
         source = self._source.within(int(self._starts[lane]), int(self._ends[lane]))
         return source, int(self._first[lane]) + given
 
-    def starts_after(self, count: int) -> np.ndarray:
+    def unread_after(self, count: int) -> Ranges:
         given = self._turns.given(count)
         unfinished = given < self._counts
-        starts = self._ends.copy()
-        starts[unfinished] = self._source.starts((self._first + given)[unfinished])
-        return np.maximum(starts, self._starts)
+        starts = self._source.starts((self._first + given)[unfinished])
+        return np.maximum(starts, self._starts[unfinished]), self._ends[unfinished]
 
 
 class Lanes:
     """The endless series of a source's examples at one length, from some point of an epoch on."""
 
     def __init__(
-        self,
-        source: Any,
-        borders: np.ndarray,
-        seed: int,
-        epoch: int = 0,
-        starts: np.ndarray | None = None,
+        self, source: Any, lanes: Ranges, seed: int, epoch: int = 0, unread: Ranges | None = None
     ) -> None:
-        """`starts` are the first unread positions of the lanes in `epoch`."""
-        self._source, self._borders, self._seed = source, borders, seed
-        self._first_epoch = epoch
-        self._first_starts = borders[:-1] if starts is None else starts
+        """`unread` is what is left of the `lanes` in `epoch`, if that has begun."""
+        self._source, self._lanes, self._seed = source, lanes, seed
+        self._first_epoch, self._unread = epoch, unread or lanes
         self._epoch = lru_cache(maxsize=2)(self._build_epoch)
         self._first_size = self._epoch(epoch).size
-        self._later_size = self._epoch(epoch + 1).size
 
     def _build_epoch(self, epoch: int) -> _PackedEpoch | _ChunkedEpoch:
         kind = _PackedEpoch if hasattr(self._source, "join") else _ChunkedEpoch
-        starts = self._first_starts if epoch == self._first_epoch else self._borders[:-1]
-        return kind(self._source, starts, self._borders[1:], derive_seed(self._seed, epoch))
+        starts, ends = self._unread if epoch == self._first_epoch else self._lanes
+        return kind(self._source, starts, ends, derive_seed(self._seed, epoch))
+
+    @cached_property
+    def _later_size(self) -> int:
+        return self._epoch(self._first_epoch + 1).size
 
     def _locate(self, number: int) -> tuple[int, int]:
         """Return the epoch of an example, and its number there."""
@@ -183,5 +189,5 @@ class Lanes:
     def continued(self, count: int, source: Any) -> Self:
         """Return the series that goes on after `count` examples, at the length of `source`."""
         epoch, count = self._locate(count)
-        starts = self._epoch(epoch).starts_after(count)
-        return type(self)(source, self._borders, self._seed, epoch, starts)
+        unread = self._epoch(epoch).unread_after(count)
+        return type(self)(source, self._lanes, self._seed, epoch, unread)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pretrainer.core.seeds import derive_seed
-from pretrainer.data.sampling.lanes import Lanes, lane_borders
+from pretrainer.data.sampling.lanes import Lanes, divide_into_lanes
 from pretrainer.data.sampling.shuffle import Interleaver, shuffled_index
 from pretrainer.data.sampling.timeline import Timeline
 
@@ -94,8 +94,9 @@ class Order:
                 continue
             source = self._source_at(slot, seq_len)
             if number == 0:
-                borders = lane_borders(self._source_at(slot, self._longest), self._seed is not None)
-                lanes = Lanes(source, borders, derive_seed(self._seed or 0, "lanes", slot))
+                longest = self._source_at(slot, self._longest)
+                ranges = divide_into_lanes(longest, shuffled=self._seed is not None)
+                lanes = Lanes(source, ranges, derive_seed(self._seed or 0, "lanes", slot))
                 self._lanes[slot, number] = lanes, 0
             elif seq_len == self._stretches[number - 1].seq_len:
                 self._lanes[slot, number] = self._lanes[slot, number - 1]
