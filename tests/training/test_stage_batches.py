@@ -203,7 +203,7 @@ def test_other_objectives_on_running_text_take_stages_of_length(folder, objectiv
 def test_weights_are_shares_of_the_tokens_at_each_length(folder):
     short = folder / "short.txt"
     short.write_text("\n\n".join(f"w{x} w{x + 1}\nw{x + 2}" for x in range(8_000, 11_000, 3)))
-    stages = "stages=[{until: 0.5, weights: [3, 1], seq_len: 16}, {weights: [1, 3], seq_len: 64}]"
+    stages = "stages=[{until: 0.5, weights: [3, 1], seq_len: 64}, {weights: [1, 3], seq_len: 16}]"
     run = Run(folder, ["a", "short"], "objective=mlm", stages, "train.steps=200")
     for steps, share in (((1, 100), 0.75), ((101, 200), 0.25)):
         rows = run.rows(*steps)

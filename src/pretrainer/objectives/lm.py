@@ -65,7 +65,7 @@ class LanguageModeling(Objective):
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         windows: Window | list[Window] = source[index]
-        if isinstance(windows, Window):
+        if not isinstance(windows, list):
             return self._window_example(windows)
         # Under stages of length, an epoch ends with examples that are joined from several places.
         parts = [self._window_example(window) for window in windows]
