@@ -4,7 +4,11 @@ It prints the address, removes the second node when it reads a line, and stops a
 input. `loopback_environment` must be in effect.
 """
 
+import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 
 def loopback_environment(home):
@@ -21,6 +25,18 @@ def loopback_environment(home):
         "RAY_enable_metrics_collection": "0",
         "RAY_memory_monitor_refresh_ms": "0",
     }
+
+
+@contextmanager
+def running_cluster(monkeypatch):
+    """Yield the cluster's address and its process."""
+    with tempfile.TemporaryDirectory() as short:  # the path of a socket has a limited length
+        for name, value in loopback_environment(Path(short)).items():
+            monkeypatch.setenv(name, value)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, __file__], cwd=short, **pipes) as process:
+            line = next(line for line in process.stdout if line.startswith("address "))
+            yield line.split()[1], process
 
 
 if __name__ == "__main__":

@@ -2,9 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -39,14 +36,8 @@ def keep(document):
 @pytest.fixture
 def cluster(s3, monkeypatch):
     """Yield the cluster's address and its process. The nodes have the S3 server's credentials."""
-    with tempfile.TemporaryDirectory() as short:  # the path of a socket has a limited length
-        for name, value in ray_nodes.loopback_environment(Path(short)).items():
-            monkeypatch.setenv(name, value)
-        command = [sys.executable, ray_nodes.__file__]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, cwd=short, **pipes) as process:
-            line = next(line for line in process.stdout if line.startswith("address "))
-            yield line.split()[1], process
+    with ray_nodes.running_cluster(monkeypatch) as started:
+        yield started
 
 
 def finish(process):

@@ -113,11 +113,11 @@ class SweepFolder:
             shutil.rmtree(tokenizer)
 
     def _require_same_base(self, base: Config, varied: Sequence[str]) -> None:
-        if "config" not in self.content:
-            return
         if not self._has_trained():  # nothing is lost by starting again
             self._remove_tokenizers()
-        elif changes := _differences(Config.parse(self.content["config"]), base, varied):
+            return
+        stored = self.content.get("config")
+        if stored and (changes := _differences(Config.parse(stored), base, varied)):
             raise UserError(
                 f"{self.path} holds a sweep with another config: {'; '.join(changes)}. Undo the "
                 "change, or name a new `out` to start another sweep."
@@ -145,7 +145,7 @@ class SweepFolder:
             remove_partial(self.path, SEARCH)
             is_new_sweep = not (self.path / SEARCH).exists()
             if is_new_sweep:
-                self.update(config=without_url_secrets(base.plain()))
+                self.update()  # it marks the folder, whose files are then not taken for data
             else:
                 self.content = read_versioned(self.path / SEARCH, "search", SEARCH_VERSION)
                 self._require_same_base(base, varied)

@@ -1,6 +1,6 @@
 """Cross-validation: trains each fold as a trial, and combines the folds' results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.console import notice
 from pretrainer.core.files import write_versioned
+from pretrainer.evaluation.by_source import with_sources
 from pretrainer.evaluation.stacking_features import save_features, stacking_features
 from pretrainer.model_io.load.locate import SEARCH, SEARCH_VERSION
 from pretrainer.model_io.load.pretrained import find_model
@@ -72,6 +73,17 @@ def _write_features(configs: Sequence[Config], path: Path) -> bool:
     return save_features([rows[key] for key in sorted(rows)], path)
 
 
+def _mean_metrics(folds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Average the metrics that every fold has, and those of each source."""
+    names = [name for name in folds[0] if all(isinstance(x.get(name), float) for x in folds)]
+    sources = [x.get("sources", {}) for x in folds]
+    shared = [name for name in sources[0] if all(name in x for x in sources)]
+    return with_sources(
+        {name: fmean(x[name] for x in folds) for name in names},
+        {name: _mean_metrics([x[name] for x in sources]) for name in shared},
+    )
+
+
 def _combine(sweep: Sweep, trial: Trial, folds: Sequence[TrialResult]) -> TrialResult:
     """Return the last fold's result with the folds' mean metrics, if all have finished."""
     folder = sweep.folder / trial.name
@@ -93,9 +105,9 @@ def _combine(sweep: Sweep, trial: Trial, folds: Sequence[TrialResult]) -> TrialR
         write_versioned(
             folder / SEARCH, "search", SEARCH_VERSION, {"chosen": names, "folds": scores}
         )
-    metrics = [x for x in scores[0] if all(isinstance(valid.get(x), float) for valid in scores)]
     combined = {
-        "valid": {name: fmean(valid[name] for valid in scores) for name in metrics},
+        "valid": _mean_metrics(scores),
+        "baseline": None,
         "folds": scores,
         "features": str(features) if written else None,
         "model": str(folder),

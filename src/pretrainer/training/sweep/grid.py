@@ -12,6 +12,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.evaluation.by_source import metric_value
 from pretrainer.evaluation.config import lower_is_better
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
@@ -105,12 +106,11 @@ def _with_earlier_names(trials: Sequence[Trial], base: Config, files: SweepFolde
 
 
 def _score(result: TrialResult, metric: str) -> float | None:
-    valid = result.result and result.result["valid"]
-    source, _, name = metric.rpartition("/")
-    if valid and source:
-        valid = valid.get("sources", {}).get(source, valid)
-    score = valid.get(name) if valid else None
-    return score if score is not None and isfinite(score) else None
+    """Return a trial's value of `metric`, or None if it has none that is finite."""
+    with suppress(KeyError, TypeError):
+        if isfinite(score := metric_value(result.row()["valid"], metric)):
+            return score
+    return None
 
 
 def _best(finished: Sequence[TrialResult], metric: str) -> TrialResult:
@@ -146,20 +146,17 @@ def _summarize(sweep: Sweep, results: Sequence[TrialResult]) -> dict[str, Any]:
     chosen = [] if best is None else [rows[best]["run"]]
     sweep.record(rows, chosen if is_complete else sweep.files.content["chosen"], metric=metric)
     require_success(results)
-    summary = {"finished": is_complete, "interrupted": sweep.interrupted, "metric": metric}
+    summary: dict[str, Any] = {
+        "finished": is_complete,
+        "interrupted": sweep.interrupted,
+        "metric": metric,
+    }
+    summary |= {"settings": None, "trials": rows, "best": None}
     if best is None:
         stopped = (x.result for x in results if x.status == "stopped" and x.result)
-        return (
-            next(stopped, {"valid": None, "model": None})
-            | summary
-            | {
-                "settings": None,
-                "trials": rows,
-                "best": None,
-            }
-        )
-    chosen_fields = {"settings": rows[best]["settings"], "trials": rows, "best": rows[best]}
-    return (results[best].result or {}) | summary | chosen_fields
+        return next(stopped, {"valid": None, "model": None}) | summary
+    summary |= {"settings": rows[best]["settings"], "best": rows[best]}
+    return (results[best].result or {}) | summary
 
 
 def grid_search(base: Config, grid: Grid, callbacks: Sequence[Callback]) -> dict[str, Any]:

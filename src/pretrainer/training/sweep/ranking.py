@@ -8,11 +8,14 @@ from pretrainer.checkpoint import store
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import value_digest
+from pretrainer.evaluation.by_source import split_metric
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.training.callbacks.base import Callback, RunContext
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData
 
 BITS = "bits_per_byte"
+AFTER_EXPORT = ("wer", "cer")  # a speech model gets these metrics only at its end
 TRAINING_ONLY = {"label_smoothing", "full_sentences"}  # options that validation ignores
 
 
@@ -38,6 +41,21 @@ def differing(conditions: Sequence[Mapping[str, Any]]) -> list[str]:
 def require_one_metric(configs: Sequence[Config]) -> None:
     if len({config.validation.metric for config in configs}) > 1:
         raise UserError("validation.metric: it ranks the trials, so they must share it. Set one.")
+
+
+def _require_metric(name: str, metrics: Mapping[str, Any]) -> None:
+    if name not in metrics:
+        choices = [other for other, value in metrics.items() if isinstance(value, float)]
+        raise UserError(f"validation.metric: there is no {name}. {suggest(name, choices)}")
+
+
+class MetricCheck(Callback):
+    """Ends a trial at its validation of step 0, if the metric that is to rank it does not exist."""
+
+    def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        source, name = split_metric(run.config.validation.metric)
+        if source is None and name not in AFTER_EXPORT:  # a run checks a source's metric itself
+            _require_metric(name, metrics)
 
 
 def _incomparable(differences: Sequence[str]) -> str:
@@ -75,20 +93,16 @@ def choose_metric(
     if any(config["validation"]["metric"] != metric for config in configs):
         warn(_incomparable(["their metric"]))
         return None
-    source, slash, name = metric.rpartition("/")
+    source, name = split_metric(metric)
     is_language_model = all(BITS in valid for valid in scores)
     if differences and name.startswith(("loss", "perplexity")):
         if not is_language_model:
             warn(_incomparable(differences))
             return None
         notice(f"The trials differ in {' and '.join(differences)}, so {BITS} ranks them.")
-        return f"{source}{slash}{BITS}"
-    if not source and any(name not in valid for valid in scores):
-        names = [x for x, value in scores[0].items() if isinstance(value, float)]
-        raise UserError(
-            f"validation.metric: not every trial has {name}. {suggest(name, names)} The same "
-            "command with another metric ranks the trials without training them again."
-        )
+        return metric.removesuffix(name) + BITS
+    for valid in scores if source is None else ():
+        _require_metric(name, valid)
     if not is_language_model and not OBJECTIVES[configs[0]["objective"]["name"]].is_task:
         if len({config["data"]["seq_len"] for config in configs}) > 1:
             differences = [*differences, "data.seq_len"]

@@ -22,6 +22,7 @@ from pretrainer.training.sweep.checks import TrialPlan, plan_trials
 from pretrainer.training.sweep.folder import CHECKS, SweepFolder
 from pretrainer.training.sweep.placement import Needs, Slot, is_timed
 from pretrainer.training.sweep.preparation import PreparedTrial, prepare_trials
+from pretrainer.training.sweep.ranking import MetricCheck
 from pretrainer.training.sweep.scheduler import POLL_SECONDS, QueuedTrial, Scheduler
 from pretrainer.training.sweep.shared_data import share_tokenizers
 from pretrainer.training.sweep.trial import Trial, TrialResult
@@ -66,6 +67,11 @@ class Sweep:
     def _open_workers(self, code: UserCode) -> Workers:
         engine = self.base.engine
         if engine.ray:
+            if "__main__" in code.imports:
+                raise UserError(
+                    "engine.ray: the nodes cannot import the classes of a script or a notebook. "
+                    "Define them in a module that is installed there, or remove engine.ray."
+                )
             from pretrainer.training.sweep.ray_workers import RayWorkers
 
             return RayWorkers(engine, self.folder)
@@ -131,6 +137,7 @@ class Sweep:
         # A resumed sweep divides the machine as before, since rounding depends on the threads.
         count = max(len(trials), self.files.content.get("started_with", 0))
         with closing(self._open_workers(code)) as workers:
+            notice(f"Checking {pluralize(len(trials), 'trial')}")
             check = partial(plan_trials, trials, [entry.previous for entry in prepared])
             slot = workers.slot_for_checks(_needs(trials), count)
             plans, gpus = self._wait_for(self._job(CHECKS, check, workers, code), workers, slot)
@@ -149,7 +156,8 @@ class Sweep:
             notice(f"Training {pluralize(len(trials), 'trial')}, {how}. The logs are in {logs}")
             queue = []
             for trial, plan in zip(trials, plans, strict=True):
-                train = partial(launch, trial.config, self._callbacks)
+                checks = [] if trial.config.validation.metric == "auto" else [MetricCheck()]
+                train = partial(launch, trial.config, [*checks, *self._callbacks])
                 job = self._job(trial.name, train, workers, code)
                 queue.append(QueuedTrial(trial, job, self.folder / trial.name, plan.steps))
             scheduler = Scheduler(workers, slots, self._warnings)
