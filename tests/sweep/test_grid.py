@@ -198,10 +198,10 @@ def test_lists_and_sections_are_values_too():
     first, second = write_stories("a.txt", 1), write_stories("b.txt", 2)
     stages = "stages=[null, [{until: 0.5, weights: [1, 0]}, {weights: [0, 1]}]]"
     optimizers = "optim=[{name: adamw, lr: 0.003}, {name: muon}]"
-    args = sweep_args(f"[{first}, {second}]", "grid", "validation.metric=sources.b.loss")
+    args = sweep_args(f"[{first}, {second}]", "grid", "validation.metric=sources.b.txt.loss")
     result = succeed(*args, "--grid", stages, "--grid", optimizers)
-    scores = [row["valid"]["sources"]["b"]["loss"] for row in result["trials"]]
-    assert len(set(scores)) == 4 and result["best"]["sources.b.loss"] == min(scores)
+    scores = [row["valid"]["sources"]["b.txt"]["loss"] for row in result["trials"]]
+    assert len(set(scores)) == 4 and result["best"]["sources.b.txt.loss"] == min(scores)
 
 
 @pytest.mark.thorough
@@ -221,13 +221,15 @@ def test_a_grid_is_cross_validated():
     assert result["valid"]["acc"] == pytest.approx(np.mean([x["acc"] for x in result["folds"]]))
     assert result["valid"]["acc"] == max(row["acc"] for row in result["trials"])
     assert len(np.load(result["features"])) == 48
-    assert pretrainer.predict("grid", ["a tide"]) == pretrainer.predict(result["model"], ["a tide"])
+    rows = [{"text": "a tide"}]
+    assert pretrainer.predict("grid", rows) == pretrainer.predict(result["model"], rows)
     assert "hub.repo: " in refused(*args, "out=other", "hub.repo=acme/model")
 
 
 @pytest.mark.thorough
 def test_only_the_best_trial_is_uploaded(hub, corpus):
     hub.folder.mkdir()
+    hub.private = True
     result = hub.run(*sweep_args(corpus, "grid", "hub.repo=acme/model"), "--grid", RATES)
     uploads = [x["added"]["model.safetensors"] for x in hub.commits if x["added"]]
     assert uploads == [Path(result["model"], "model.safetensors").read_bytes()] and result["url"]
@@ -245,7 +247,7 @@ def test_only_the_best_trial_is_uploaded(hub, corpus):
             ),
             *(("lm", f"tokenizer.kind={x}") for x in ("wordpiece", "unigram", "char", "space")),
             ("mlm", "tokenizer.kind=bert tokenizer.lowercase=false"),
-            ("mlm", "tokenizer.special_tokens.mask=<gap>"),
+            ("mlm", "tokenizer.special_tokens.mask=<pad>"),
             ("mt", "target_tokenizer.vocab_size=300"),
             ("lm", "model.family=qwen2"),
         ),

@@ -26,8 +26,8 @@ class EngineConfig(Section):
     """The number of tasks that run at once, each on one core. `auto` uses every core of this
     machine, as far as its memory allows, or of the Ray cluster."""
     trials: Count | Auto = "auto"
-    """The number of a sweep's trials that train at once. `auto`
-    fills the free GPUs or cores, as far as memory allows."""
+    """The number of [a sweep's trials](sweeps.md#trials-side-by-side) that train at once.
+    `auto` fills the free GPUs or cores, as far as memory allows."""
     ray: Annotated[str, AfterValidator(_check_address)] | None = None
     """The [Ray cluster](cluster.md) to join: `HOST:PORT`, or `auto` for the one that this machine
     belongs to. Needs the `ray` extra."""

@@ -180,7 +180,8 @@ class Config(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     """DDP, FSDP, HSDP, tensor, context and pipeline parallelism. See [parallel.md](parallel.md)."""
     engine: EngineConfig = Field(default_factory=EngineConfig)
-    """Where the data is curated and tokenized. See [cluster.md](cluster.md)."""
+    """Where the data is curated and tokenized, and where a sweep trains. See
+    [cluster.md](cluster.md)."""
     log: LogConfig = Field(default_factory=LogConfig)
     """Experiment trackers and the profiler. A run always writes `metrics.jsonl`."""
     hub: HubConfig = Field(default_factory=HubConfig)

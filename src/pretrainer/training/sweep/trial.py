@@ -92,9 +92,10 @@ def quoted_name(settings: Mapping[str, Any]) -> str:
 
 
 def _abbreviate(value: Any) -> str:
-    """Return the words and numbers at the end of a value, which for a path is its file's name."""
-    words = re.findall(r"[A-Za-z0-9_.]+", as_text(value))
-    return "-".join(words)[-MAX_VALUE_CHARS:].strip("-.")
+    """Return the first words and numbers of a value, or the last ones of what may be a path."""
+    text = "-".join(re.findall(r"[A-Za-z0-9_.]+", as_text(value)))
+    kept = text[-MAX_VALUE_CHARS:] if isinstance(value, str) else text[:MAX_VALUE_CHARS]
+    return kept.strip("-.")
 
 
 def trial_name(settings: Mapping[str, Any]) -> str:
