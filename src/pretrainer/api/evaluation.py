@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,7 @@ from pretrainer.api.objects import Data, Model, takes_objects
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, require_new_file, require_unused, user_path
 
-_GENERATION_KEYS = ("cases", "seed", "keys")
 _SCORING_KEYS = ("template", "batch_size", "limit", "max_new_tokens")
-
-
-def _refuse_unused(options: Any, keys: Sequence[str], where: str) -> None:
-    for key in keys:
-        if key in options.model_fields_set:
-            raise UserError(f"task.{key}: this has no effect {where}. Remove it.")
 
 
 @takes_objects(data="data", use="validation")
@@ -41,7 +34,7 @@ def evaluate(
     `data` config section, such as `encoding`. `out` is a folder for a benchmark's details.
     """
     from pretrainer.data.config import DataConfig
-    from pretrainer.evaluation.benchmarks.config import parse_benchmark
+    from pretrainer.evaluation.benchmarks.config import parse_benchmark, refuse_unused_in_scoring
 
     keys = {
         "valid": data,
@@ -55,9 +48,7 @@ def evaluate(
             "--task replaces the objective. Remove --objective, --seq-len and --reference."
         )
     if benchmark:
-        _refuse_unused(benchmark[1], ["questions"], "outside `pretrainer cases`")
-        if data:
-            _refuse_unused(benchmark[1], _GENERATION_KEYS, "on the cases of --data")
+        refuse_unused_in_scoring(benchmark[1], has_data=bool(data))
     if not benchmark and (out or not data):
         raise UserError("--out goes with --task." if out else "--data: name the file to score.")
     folder = None if out is None else user_path(out)
@@ -91,13 +82,13 @@ def evaluate(
 
 def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
     """Write generated `lines` or `topics` cases to a JSON Lines file, for scoring or training."""
-    from pretrainer.evaluation.benchmarks.config import parse_benchmark
+    from pretrainer.evaluation.benchmarks.config import parse_benchmark, refuse_unused
     from pretrainer.evaluation.benchmarks.longeval_data import SIZES, generate_cases
 
     name, options = parse_benchmark(task, SIZES)
     path = require_new_file(out, "OUT")
     count = 0
-    _refuse_unused(options, _SCORING_KEYS, "outside `pretrainer eval`")
+    refuse_unused(options, _SCORING_KEYS, "outside `pretrainer eval`")
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
         for case in generate_cases(name, options):
             file.write(json.dumps(case) + "\n")

@@ -22,6 +22,7 @@ from pretrainer.cli.render.sweep import format_sweep, format_trials
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, escape_controls, one_line, pluralize
 from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.evaluation.by_source import numbers_of
 from pretrainer.parallel.comm import allow_early_exit
 
 Outcome = tuple[dict[str, Any], str]  # a command's result for --json, and as text
@@ -113,7 +114,8 @@ def _training_outcome(result: dict[str, Any]) -> Outcome:
     extras = {
         key: result[key] for key in ("test", "settings", "features", "model") if result.get(key)
     }
-    return result, format_scores((result["valid"] or {}) | extras)
+    tasks = {label: numbers_of(scores) for label, scores in (result.get("tasks") or {}).items()}
+    return result, format_scores((result["valid"] or {}) | {"tasks": tasks} | extras)
 
 
 def _train(args: Namespace) -> Outcome:

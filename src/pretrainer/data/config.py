@@ -66,6 +66,9 @@ def _check_name(name: str) -> str:
     return name
 
 
+Label = Annotated[str, AfterValidator(_check_name)]  # of a curve in the logs
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -145,7 +148,7 @@ class Corpus(Reading, Folds):
 
     path: Location
     """The file, folder, glob, URL or `hf://` name of the corpus."""
-    name: Annotated[str, AfterValidator(_check_name)] | None = None
+    name: Label | None = None
     """The name under which [its validation metrics](evaluation.md#each-source) are reported. The
     default is the end of its path."""
     weight: NonNegativeFloat | None = None

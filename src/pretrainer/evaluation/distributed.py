@@ -51,6 +51,14 @@ def local_batches(
         comm.all_reduce([0])
 
 
+def gather_in_order(local: list[tuple[int, Any]], comm: Comm) -> list[Any]:
+    """All-gather the ranks' (position, output) pairs, and return the outputs in order."""
+    gathered = {
+        position: output for part in comm.all_gather_object(local) for position, output in part
+    }
+    return [gathered[position] for position in range(len(gathered))]
+
+
 def sum_over_ranks(local: Counter[str], comm: Comm) -> Counter[str]:
     """Sum the counters of all ranks."""
     total: Counter[str] = Counter()

@@ -12,6 +12,7 @@ from pretrainer.evaluation.by_source import with_sources
 from pretrainer.evaluation.distributed import (
     OnProgress,
     divide_progress,
+    gather_in_order,
     local_batches,
     sum_over_ranks,
 )
@@ -25,14 +26,6 @@ from pretrainer.tasks.base import Task
 from pretrainer.tasks.prediction_files import Prediction
 
 GENERATION_BATCH_SIZE = 32
-
-
-def _gather_in_order(local: list[tuple[int, Any]], comm: Comm) -> list[Any]:
-    """All-gather the ranks' (position, output) pairs, and return the outputs in order."""
-    gathered = {
-        position: output for part in comm.all_gather_object(local) for position, output in part
-    }
-    return [gathered[position] for position in range(len(gathered))]
 
 
 def _forward(
@@ -57,7 +50,7 @@ def _forward(
             batch_sums = task.loss_sums(logits, on_device)
             sums.update({name: value.item() for name, value in batch_sums.items()})
             on_progress(positions[0] / len(picks))
-    return _gather_in_order(outputs, comm), sums, counts
+    return gather_in_order(outputs, comm), sums, counts
 
 
 def _generate(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> list[str]:
@@ -73,7 +66,7 @@ def _generate(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> lis
     with comm.extend_timeout():
         prompts = [rows[position] for position in order]
         texts = generate_from_ids(model, task.processor.output_tokenizer, prompts, options, True)
-    return _gather_in_order(list(zip(order, texts, strict=True)), comm)
+    return gather_in_order(list(zip(order, texts, strict=True)), comm)
 
 
 @torch.no_grad()

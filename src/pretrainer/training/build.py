@@ -57,6 +57,7 @@ from pretrainer.training.run_dir.previous import PreviousRun
 from pretrainer.training.state import TrainerState
 from pretrainer.training.step.cuda_graphs import uses_cuda_graphs, with_few_shapes
 from pretrainer.training.step.forward_backward import ForwardBackward
+from pretrainer.training.suite_runner import SuiteRunner
 from pretrainer.training.trainer import Trainer
 from pretrainer.training.validation_history import baseline_step
 from pretrainer.training.validation_scorer import ValidationScorer
@@ -78,6 +79,7 @@ class Components:
     comm: Comm
     resumed_from: int  # the step that this command starts at
     inheritance: Inheritance  # what the exported model takes from the pretrained model
+    suite_runner: SuiteRunner
     too_long: Counter[str]  # the numbers of training records that are `skipped` and `truncated`
 
 
@@ -190,6 +192,8 @@ def build_components(
         float8.require_device(run.config.train, run.hardware.device, precision)
         float8.choose_layers(run)
     require_disk_space(run, run_dir, comm)
+    inheritance = _load_inheritance(data, previous, comm)
+    suite_runner = SuiteRunner(run, data.processor, inheritance, comm)
     with comm.extend_timeout(CONNECT_TIMEOUT):
         mesh = Mesh(run.hardware.device, run.dims)
     _limit_heap_fragmentation(run)
@@ -234,7 +238,8 @@ def build_components(
         state=state,
         comm=comm,
         resumed_from=state.step,
-        inheritance=_load_inheritance(data, previous, comm),
+        inheritance=inheritance,
+        suite_runner=suite_runner,
         too_long=too_long,
     )
 
@@ -330,7 +335,7 @@ def build_trainer(
     )
     sources = data.validation_sources(objective)
     scorer = ValidationScorer(run, parallel_model, objective, sources, comm)
-    validator = Validator(run, scorer, baseline_step(state, manifest))
+    validator = Validator(run, scorer, components.suite_runner, baseline_step(state, manifest))
     state.track_best(scorer.settings)
     callbacks: list[Callback] = [Profiler(run, run_dir), HubUploader(run, run_dir, cleanup)]
     if comm.is_main:

@@ -4,8 +4,6 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from pretrainer.core.config import value_or
 from pretrainer.core.storage import list_files
 from pretrainer.model_io.inherited_files import Inheritance
@@ -26,8 +24,8 @@ from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
 
 
-def _export_dtype(run: ResolvedRun, inheritance: Inheritance) -> torch.dtype:
-    return DTYPES[value_or(run.config.checkpoint.export_dtype, inheritance.dtype)]
+def export_dtype(run: ResolvedRun, inheritance: Inheritance) -> str:
+    return value_or(run.config.checkpoint.export_dtype, inheritance.dtype)
 
 
 def rehearse_export(
@@ -35,7 +33,7 @@ def rehearse_export(
 ) -> None:
     """Raise now any error that the export would raise after the last step."""
     metadata = describe_training(manifest.config, 0, 0)
-    dtype = _export_dtype(run, inheritance)
+    dtype = DTYPES[export_dtype(run, inheritance)]
     inheritance = inheritance.after_training(run.arch.merged, metadata)
     dry_run_export(run.arch.merged, processor, metadata, inheritance, dtype, manifest.checkpointed)
 
@@ -51,7 +49,7 @@ def export_run(
     """Write `model/`, unless it is an intact export of the same steps in the same dtype."""
     old_step = exported_step(run_dir.model, "step")
     old_last_step = exported_step(run_dir.model, thorough=True)
-    dtype = _export_dtype(run, inheritance)
+    dtype = DTYPES[export_dtype(run, inheritance)]
     same_steps = (old_step, old_last_step) == (metadata["step"], metadata["last_step"])
     if same_steps and DTYPES[exported_dtype(run_dir.model)] == dtype:
         return

@@ -74,6 +74,7 @@ def _summarize(
         "truncated": components.too_long["truncated"],
         "valid": outcome.metrics,
         "baseline": baseline,
+        "tasks": trainer.validator.task_scores if trainer.validator else None,
         "model": without_url_secrets(str(run_dir.model)) if _exports(trainer, outcome) else None,
     }
 

@@ -1,6 +1,6 @@
 """Each benchmark's options, which are written `task.KEY=VALUE`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -101,3 +101,16 @@ def parse_benchmark(task: str | Mapping[str, Any], names: Any = BENCHMARKS) -> t
     if (name := values.pop("name", "")) not in names:
         raise UserError(f"task: {name!r} is not a choice. {suggest(name, names)}")
     return name, BENCHMARKS[name].parse(values, "task.")
+
+
+def refuse_unused(options: Any, keys: Sequence[str], where: str, prefix: str = "task.") -> None:
+    for key in keys:
+        if key in options.model_fields_set:
+            raise UserError(f"{prefix}{key}: this has no effect {where}. Remove it.")
+
+
+def refuse_unused_in_scoring(options: Any, has_data: bool, prefix: str = "task.") -> None:
+    """Refuse the options for generating cases where they would change nothing."""
+    refuse_unused(options, ["questions"], "outside `pretrainer cases`", prefix)
+    if has_data:
+        refuse_unused(options, ["cases", "seed", "keys"], "on cases from a file", prefix)

@@ -14,7 +14,7 @@ from pretrainer.evaluation.benchmarks.longeval_data import generate_cases
 from pretrainer.model_io.load.pretrained import PretrainedSource
 
 _CASES = {"lines": longeval.parse_line_case, "topics": longeval.parse_topic_case}
-_SCORERS: dict[str, Callable[..., questions.Result]] = {
+SCORERS: dict[str, Callable[..., questions.Result]] = {
     "choice": questions.score_choices,
     "qa": questions.score_replies,
     **dict.fromkeys(_CASES, longeval.score_retrieval),
@@ -36,7 +36,8 @@ def _cases(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> list[long
     return kept
 
 
-def _items(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> Sequence[Any]:
+def load_items(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> Sequence[Any]:
+    """Read a built-in benchmark's items from `corpora`, or else generate them."""
     if name in _CASES:
         return _cases(name, options, corpora)
     if not corpora:
@@ -80,13 +81,12 @@ def run_benchmark(
         source = find_model()
         summary, lines = lm_eval.run_harness(source, options, device)
     else:
-        benchmark_items = _items(name, options, corpora)
+        benchmark_items = load_items(name, options, corpora)
         from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
         source = find_model()
-        summary, lines = _SCORERS[name](
-            EvaluatedModel(source, options, device), benchmark_items, options
-        )
+        model = EvaluatedModel.load(source, options, device)
+        summary, lines = SCORERS[name](model, benchmark_items, options)
     if out:
         _write(out, name, source, summary, lines)
     return summary | ({"path": str(out)} if out else {})

@@ -185,9 +185,13 @@ def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
 def _training_tables(training: Mapping[str, Any]) -> list[str]:
     corpora = training.get("data", ())
     names = [f"{number}. {corpus['name']}" for number, corpus in enumerate(corpora, 1)]
-    valid = (training.get("valid") or {}).items()
+    valid = training.get("valid") or {}
+    groups = {"": valid} | {f" on {name}": x for name, x in valid.get("sources", {}).items()}
     metrics = {
-        name.replace("_", " "): f"{value:.4f}" for name, value in valid if isinstance(value, float)
+        name.replace("_", " ") + suffix: f"{value:.4f}"
+        for suffix, scores in groups.items()
+        for name, value in scores.items()
+        if isinstance(value, float)
     }
     tables = [
         _markdown_table(

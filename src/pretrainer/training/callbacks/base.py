@@ -77,7 +77,10 @@ class Callback:
         """Called with each step's line of metrics.jsonl. On a GPU, this is a few steps late."""
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
-        """Called with the metrics of each validation that metrics.jsonl records."""
+        """Called with the metrics of each validation that metrics.jsonl records, from step 0 on."""
+
+    def on_task_scores(self, run: RunContext, step: int, scores: Mapping[str, Any]) -> None:
+        """Called with the metrics of the benchmarks in `validation.tasks`, by their labels."""
 
     def on_checkpoint(self, run: RunContext, step: int, path: Path) -> None:
         """Called once a checkpoint is complete, which is later if it is saved in the background.

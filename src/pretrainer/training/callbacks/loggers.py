@@ -83,6 +83,9 @@ class MetricsFile(Callback):
         groups = {name: x for name, x in metrics.items() if isinstance(x, Mapping)}
         self._append({"step": step, **_prefixed(_pooled(metrics), "valid_"), **groups})
 
+    def on_task_scores(self, run: RunContext, step: int, scores: Mapping[str, Any]) -> None:
+        self._append({"step": step, "tasks": scores})
+
     def _append(self, line: Mapping[str, Any]) -> None:
         with name_full_disk(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
@@ -141,9 +144,13 @@ class Terminal(BuiltinCallback):
         for name, scores in metrics.get("sources", {}).items():
             notice(f"  {name}: {_format_floats(scores)}{_format_change(baseline, name)}")
 
+    def on_task_scores(self, run: RunContext, step: int, scores: Mapping[str, Any]) -> None:
+        for label, metrics in scores.items():
+            notice(f"Task {label} at step {step}: {_format_floats(metrics)}")
+
 
 class _Tracker(BuiltinCallback):
-    """An experiment tracker, which gets metrics with the prefixes `train/` and `valid/`."""
+    """An experiment tracker, which gets metrics under `train/`, `valid/` and `tasks/`."""
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -157,6 +164,10 @@ class _Tracker(BuiltinCallback):
         for name, scores in metrics.get("sources", {}).items():
             values |= _prefixed(scores, f"valid/{name}/")
         self.write(step, values)
+
+    def on_task_scores(self, run: RunContext, step: int, scores: Mapping[str, Any]) -> None:
+        for label, metrics in scores.items():
+            self.write(step, _prefixed(metrics, f"tasks/{label}/"))
 
 
 class TensorBoard(_Tracker):
@@ -217,7 +228,7 @@ def open_loggers(
     final_step = state.step if state.stops_early(run) else run.steps
     since = baseline_step(state, manifest)
     # No checkpoint follows the first validation or the final one, so a resume repeats them.
-    at_baseline = state.step == since and run.validation.every is not None
+    at_baseline = state.step == since and bool(run.validation.every or run.config.validation.tasks)
     yield MetricsFile(run_dir.metrics, state.step, at_baseline or state.step >= final_step)
     yield Terminal(run.steps, state, ValidationHistory.read(run_dir.metrics, since))
     log = run.config.log

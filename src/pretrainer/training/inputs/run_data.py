@@ -4,8 +4,9 @@ import base64
 from functools import partial
 
 from pretrainer.checkpoint import store
-from pretrainer.core.console import warn
+from pretrainer.core.console import muted, warn
 from pretrainer.core.storage import local_copy
+from pretrainer.evaluation.benchmarks.suites import load_suites
 from pretrainer.parallel.comm import Comm
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training import preflight
@@ -28,6 +29,9 @@ def _warn_of_idle_gpus(config: Config, seconds: float) -> None:
 
 def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
     """Prepare the data. On a resume, check that nothing that affects the result has changed."""
+    if tasks := config.validation.tasks:  # a mistake in them shows before the data is tokenized
+        with muted(True):
+            load_suites(tasks)
     on_slow = partial(_warn_of_idle_gpus, config)
     if not (previous.resumes and previous.manifest):
         return prepare_data(config, on_slow=on_slow)
