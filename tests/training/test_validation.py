@@ -169,7 +169,9 @@ def test_the_sources_do_not_depend_on_the_layout(corpus, files, layout):
     fit(corpus, "alone", *keys)
     train(corpus, "run", *keys, f"parallel={layout}")
     for line, expected in zip(validations("run"), validations("alone"), strict=True):
-        assert flatten(line) == close(expected, rel=1e-3)
+        # Rounding may change which of two nearly tied tokens is predicted, and so the accuracy.
+        expected = {key: x for key, x in flatten(expected).items() if not key.endswith("acc")}
+        assert {key: flatten(line)[key] for key in expected} == close(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("objective", thorough("mlm", "t5", "dpo", "clip", "s2t"))
