@@ -200,7 +200,8 @@ def page() -> str:
         if first_use.setdefault(section, name) != name:
             parts[-1] += f" It takes the keys of `{first_use[section]}`."
         else:
-            parts.append(_key_table(list(walk_keys(section, f"{name}.", set()))))
+            shown = set() if name == "data" else set(Corpus.__mro__)
+            parts.append(_key_table(list(walk_keys(section, f"{name}.", shown))))
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
     # The entries of `curate.decontaminate` are written like those of `data.train`.

@@ -174,7 +174,7 @@ class Config(Section):
     """Parts of the run with their own mixture, batch size or sequence length. See
     [stages.md](stages.md)."""
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
-    """When and how to validate. See [evaluation.md](evaluation.md#validation-loss)."""
+    """When and how to validate. See [evaluation.md](evaluation.md#during-training)."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     """When to save, and what to keep. See [runs.md](runs.md)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)

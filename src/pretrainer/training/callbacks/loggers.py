@@ -23,16 +23,6 @@ from pretrainer.training.trainer import Trainer
 from pretrainer.training.validation_history import ValidationHistory, baseline_step
 
 
-def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the lines of a metrics.jsonl, skipping any that a crash has cut short."""
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                yield json.loads(line)
-            except ValueError:
-                continue
-
-
 def _truncate_after(path: Path, keep: Callable[[dict[str, Any]], bool]) -> None:
     """Truncate the file after the last line to `keep`. Only the end of a long file is read."""
     with path.open("ab+") as file:
