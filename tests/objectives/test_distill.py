@@ -97,7 +97,7 @@ def test_the_first_step_has_the_loss_of_whole_logits(trained, corpus):
 
 def test_a_resume_is_exact_with_a_moved_teacher_and_refused_with_a_changed_one(trained, corpus):
     shutil.copytree(trained / "model", "teacher")
-    keys = ["train.steps=8", "model.dropout=0.1"]
+    keys = ["train.steps=8", "model.dropout=0.1", "stages=[{until: 0.5, seq_len: 16}, {}]"]
     straight = fit(corpus, "straight", *taught_by("teacher", *keys))
     fit(corpus, "run", *taught_by("teacher", *keys, "train.stop_at=3"))
     shutil.copytree("teacher", "moved")
@@ -166,6 +166,10 @@ def test_bf16_stays_close_to_fp32(layout, trained, corpus):
         ("objective.temperature=0", "objective.temperature: "),
         ("objective.label_weight=1", "objective.label_weight: "),
         ("data.seq_len=33", "objective.teacher: .* has a context of 32 tokens, and data.seq_len"),
+        (
+            "stages=[{until: 0.5}, {seq_len: 64}]",
+            r"objective.teacher: .* stages\[1\].seq_len is 64",
+        ),
         ("tokenizer.vocab_size=300", "tokenizer.vocab_size: "),
         ("parallel={processes: 2, tensor: 2}", "parallel.tensor: the objective distill"),
         ("parallel={processes: 2, context: 2}", "parallel.context: the objective distill"),
@@ -241,6 +245,30 @@ def test_a_teacher_from_the_hub_is_pinned_to_its_commit(hub, tokenizer, corpus):
     assert hub.run(*args)["resumed_from"] == 1
     assert f"teacher: acme/model@{COMMIT}" in Path("run/config.yaml").read_text()
     assert "| Distilled from | acme/model |" in Path("run/model/README.md").read_text()
+
+
+def test_plan_counts_a_teacher_that_it_knows_only_by_its_config():
+    """The teacher has 8 billion parameters, so it is sharded although the student is small."""
+    sizes = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes).save_pretrained("large")
+    keys = ["model.size=124m", "model.vocab_size=128256", "train.tokens=1B", "data.seq_len=1024"]
+    cluster = {"gpu": "h100", "devices": 8, "memory": 60}
+    plain = pretrainer.plan(None, *keys, **cluster)
+    taught = pretrainer.plan(None, *keys, *taught_by("large"), **cluster)
+    assert (plain["layout"]["shards"], taught["layout"]["shards"]) == (1, 8)
+    assert taught["memory"]["teacher"] == pytest.approx(2 * 8.03e9 / 8, rel=0.01)
+    at_peak = 2 * 7.5e9 * 1e9 / (8 * 989e12)  # a multiply-add for each weight but the embeddings
+    assert at_peak < taught["seconds"] - plain["seconds"] < 3 * at_peak
+    assert taught["suggested"]["keys"]["parallel.tensor"] == 1
+
+
+def test_mfu_counts_the_teachers_forward_pass(trained, corpus):
+    """The teacher has the student's size, so it adds a third to the operations."""
+    fit(corpus, "plain", "train.steps=1")
+    fit(corpus, "taught", *taught_by(trained, "train.steps=1"))
+    plain, taught = (step_lines(Path(run))[0] for run in ("plain", "taught"))
+    per_token = [line["mfu"] / line["tokens_per_second"] for line in (plain, taught)]
+    assert per_token[1] / per_token[0] == pytest.approx(4 / 3, rel=0.01)
 
 
 REMOTE = """

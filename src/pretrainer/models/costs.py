@@ -9,11 +9,12 @@ from pretrainer.models.architecture import Architecture
 
 
 class Workload(NamedTuple):
-    """The token counts of an average example."""
+    """The token counts of an average example, and any teacher that reads it too."""
 
     tokens: float  # without padding, and on both sides of an encoder-decoder
     decoded: float = 0.0  # the tokens that go through the decoder
     scored: float = 0.0  # predictions over the vocabulary
+    teacher: Architecture | None = None
 
 
 def _layer_parameters(arch: Architecture, attentions: int) -> int:
@@ -90,8 +91,15 @@ def trainable_fractions(arch: Architecture) -> tuple[float, float]:
     return 1.0 if trainable == "all" else adapters, 0.0 if trainable == "adapters" else 1.0
 
 
+def count_teacher_flops(work: Workload, full_attention: bool = False) -> float:
+    """Count the operations of a teacher's forward pass, which are a third of training it."""
+    if work.teacher is None:
+        return 0.0
+    return count_flops(work.teacher.merged, work._replace(teacher=None), full_attention) / 3
+
+
 def count_flops(arch: Architecture, work: Workload, full_attention: bool = False) -> float:
-    """Count an example's floating-point operations, in the forward and the backward pass.
+    """Count an example's floating-point operations, in both passes and in any teacher.
 
     Causal attention counts half, unless `full_attention` asks for the convention of MFU.
     """
@@ -111,4 +119,5 @@ def count_flops(arch: Architecture, work: Workload, full_attention: bool = False
     head = work.scored * arch.output_vocab_size * (arch.head_input_size or 0)
     # A multiply-add is 2 FLOPs forward, 2 for the input's gradient and 2 for a trained weight's.
     trained_blocks, trained_head = trainable_fractions(arch)
-    return (4 + 2 * trained_blocks) * blocks + (4 + 2 * trained_head) * head
+    flops = (4 + 2 * trained_blocks) * blocks + (4 + 2 * trained_head) * head
+    return flops + count_teacher_flops(work, full_attention)

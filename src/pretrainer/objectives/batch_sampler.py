@@ -11,6 +11,7 @@ from pretrainer.data.sampling.order import Order
 from pretrainer.data.sampling.shuffle import Interleaver
 from pretrainer.data.sampling.timeline import Phase, Timeline
 from pretrainer.data.store.mapped_pages import limit_resident_pages
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import Workload
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Source
@@ -62,12 +63,14 @@ class BatchSampler:
         seed: int,
         fingerprints: Sequence[str] = (),
         cut_at: Callable[[int], Cut] | None = None,
+        teacher: Architecture | None = None,
     ) -> None:
         self.objective = objective
         self.sources = sources
         self.seed = seed
         self.fingerprints = tuple(fingerprints) or ("",) * len(sources)
         self._cut_at = cut_at
+        self._teacher = teacher
         self._cuts = {objective.seq_len: Cut(objective, sources)}
         self._workloads: dict[int, list[Workload]] = {}
         workloads = self.workloads(objective.seq_len)
@@ -120,8 +123,9 @@ class BatchSampler:
         return self._workloads[seq_len]
 
     def _mean_workload(self, weights: Sequence[float], seq_len: int) -> Workload:
-        mean = np.average(self.workloads(seq_len), 0, Interleaver(weights).shares)
-        return Workload(*mean.round(6).tolist())
+        counts = [(x.tokens, x.decoded, x.scored) for x in self.workloads(seq_len)]
+        mean = np.average(counts, 0, Interleaver(weights).shares)
+        return Workload(*mean.round(6).tolist())._replace(teacher=self._teacher)
 
     def shares(self, step: int) -> list[float]:
         """Return each source's share of the examples in the phase of `step`."""

@@ -134,6 +134,7 @@ class PreparedData:
             seed=config.train.seed,
             fingerprints=[dataset.fingerprint for dataset in self.datasets],
             cut_at=partial(self._cut, config),
+            teacher=self.teacher.model.arch if self.teacher else None,
         )
 
     def check(self, objective: Objective) -> Counter[str]:

@@ -143,6 +143,8 @@ def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
         raise UserError(f"{KEY}: {error}") from None
     teacher = TeacherSource(model, processor.tokenizer if processor else None)
     teacher.require_length(config.data.seq_len, "data.seq_len")
+    for index, stage in enumerate(config.stages or ()):
+        teacher.require_length(stage.seq_len, f"stages[{index}].seq_len")
     if config.data.isolate_documents is True and model.arch.encoder != "transformer":
         raise UserError(
             f"data.isolate_documents: the teacher {name} carries its state across a row. Set it "

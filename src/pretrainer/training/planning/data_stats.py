@@ -115,7 +115,11 @@ def find_base_without_weights(config: Config) -> PretrainedSource | None:
 
 
 def _assume_examples(
-    config: Config, base: PretrainedSource | None, vocab_size: int, corpus_tokens: int | None
+    config: Config,
+    base: PretrainedSource | None,
+    vocab_size: int,
+    corpus_tokens: int | None,
+    teacher: TeacherSource | None,
 ) -> ExampleStats:
     objective, seq_len = OBJECTIVES[config.objective.name], int(config.data.seq_len)
     schema = schema_of(objective.layout)
@@ -129,7 +133,12 @@ def _assume_examples(
         input_tokens = round(config.data.max_seconds * FRAMES_PER_SECOND / STRIDE)
     decoder_tokens = seq_len if objective.decoder else 0
     scored = seq_len * sum(SCORED_FRACTIONS.get(head, 0) for head in objective.heads)
-    work = Workload(input_tokens + decoder_tokens, decoder_tokens, scored)
+    work = Workload(
+        input_tokens + decoder_tokens,
+        decoder_tokens,
+        scored,
+        teacher.model.arch if teacher else None,
+    )
 
     def requirements(name: str) -> ModelRequirements:
         labels = ("first", "second") if {"cls", "tag"} & set(objective.heads) else ()
@@ -177,7 +186,7 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     vocab_size = size or max_vocab_size(config)
     return DataStats(
         vocab_size,
-        lambda candidate: _assume_examples(candidate, base, vocab_size, corpus_tokens),
+        lambda candidate: _assume_examples(candidate, base, vocab_size, corpus_tokens, teacher),
         lambda default: objective_class(config).auto_seq_len(default, ()),
         base,
         teacher=teacher,

@@ -6,7 +6,7 @@ import torch
 
 from pretrainer.core.config import value_or
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.costs import Workload, count_flops
+from pretrainer.models.costs import Workload, count_flops, count_teacher_flops
 from pretrainer.nn.native import library
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.config import ParallelDims
@@ -65,11 +65,18 @@ def peak_flops(hardware: Hardware) -> tuple[float, str]:
     return hardware.profile.peak(hardware.precision), "the measured matmul peak"
 
 
-def seconds_per_example(hardware: Hardware, arch: Architecture, work: Workload) -> float:
-    """Estimate the training time per example, when all ranks work. The estimate is rough."""
+def _expected_flops(hardware: Hardware, arch: Architecture) -> float:
+    """Return the FLOP/s that all ranks together can be expected to reach on a model."""
     if hardware.device.type == "cpu":
         mfu = 0.6 if hardware.precision == "fp32" else 0.35
     else:
         mfu = 0.45 * min(1, arch.hidden_size / 1024)  # small matmuls leave a GPU idle
-    flops = mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
-    return count_flops(arch, work) / flops
+    return mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
+
+
+def seconds_per_example(hardware: Hardware, arch: Architecture, work: Workload) -> float:
+    """Estimate the training time per example, when all ranks work. The estimate is rough."""
+    seconds = count_flops(arch, work._replace(teacher=None)) / _expected_flops(hardware, arch)
+    if work.teacher:
+        seconds += count_teacher_flops(work) / _expected_flops(hardware, work.teacher)
+    return seconds

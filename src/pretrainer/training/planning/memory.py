@@ -18,6 +18,7 @@ from pretrainer.optim.muon import MAX_STACK_ELEMENTS
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.training.config import Config, Recompute
 from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning.teacher_memory import TeacherFootprint
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
 HEAP_OVERHEAD = 1.4  # the heap that activations take on a CPU, over their size, as measured
@@ -52,6 +53,11 @@ class Footprint:
     compiled: bool = False
     native: bool = False  # whether the kernels in C are used
     device_memory: float = math.inf  # which bounds the loss's matmuls on a GPU
+    teacher_arch: Architecture | None = None
+
+    @property
+    def teacher(self) -> TeacherFootprint:
+        return TeacherFootprint(self.teacher_arch, self.dims, self.itemsize)
 
     @property
     def _layers(self) -> int:
@@ -130,8 +136,8 @@ class Footprint:
 
     @property
     def state(self) -> float:
-        """This rank's weights, gradients and optimizer state."""
-        return self.snapshot + self.gradients
+        """This rank's weights, gradients and optimizer state, and its share of any teacher."""
+        return self.snapshot + self.gradients + self.teacher.shard
 
     @property
     def static(self) -> float:
@@ -196,6 +202,8 @@ class Footprint:
         """The head's gradient and a chunk of logits. `activations` has those of a split head."""
         head = 4 * self.arch.output_vocab_size * (self.arch.head_input_size or 0) / self.dims.tp
         chunk = 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
+        if self.teacher_arch and not self.native:  # both models' probabilities
+            chunk *= 3
         classes = self.arch.output_vocab_size
         if self.cpu or self.dims.tp > 1 or self.arch.hf_model or not classes:
             return 2 * head + chunk
@@ -215,7 +223,7 @@ class Footprint:
 
     def forward_buffers(self, step: Step) -> float:
         """Return the memory that the passes need beside their activations."""
-        for_ranks = self.sync_buffers(step) + self._pipeline_buffers(step)
+        for_ranks = self.sync_buffers(step) + self._pipeline_buffers(step) + self.teacher.gathered
         return self._loss_buffers(step) + self.weight_copies(step) + for_ranks
 
     @property
@@ -293,14 +301,16 @@ class Footprint:
             logits = 2 * self.itemsize * arch.output_vocab_size / dims.tp
             working = max(working, (logits + 8 * arch.hidden_size) / dims.cp)
         per_token = working + kept * self.stage_fraction * self._in_flight(step)
-        return step.tokens * per_token * (HEAP_OVERHEAD if self.cpu else 1)
+        # A teacher runs before the model does, and leaves only its outputs.
+        total = step.tokens * per_token + self.teacher.outputs(step.tokens)
+        return max(total, self.teacher.working(step.tokens)) * (HEAP_OVERHEAD if self.cpu else 1)
 
     def beyond_proxy(self, step: Step) -> float:
         """Return how much more memory a step's passes need than those of training/proxy_model.py.
 
         The proxy splits each sequence as context parallelism does, and has no pipeline.
         """
-        proxy = replace(self, dims=ParallelDims(cp=self.dims.sequence_shards))
+        proxy = replace(self, dims=ParallelDims(cp=self.dims.sequence_shards), teacher_arch=None)
         in_proxy = proxy.activations(step) + proxy._loss_buffers(step)
         if self.arch.hf_model:  # whose proxy has fp32 weights
             in_proxy += proxy.weight_copies(step)
@@ -325,13 +335,15 @@ class Footprint:
         """Return the components of the peak memory, under the names that `plan --json` prints."""
         activations = self.activations(step)
         runtime = RUNTIME["cpu" if self.cpu else "gpu"]
-        resident = self.static - runtime
+        teacher = self.teacher.shard if self.static > runtime else 0
+        resident = self.static - runtime - teacher
         # Without gradient accumulation, gradients reuse the memory of freed activations. On a CPU,
         # FSDP's gradients are not on the heap, so they cannot.
         reuses = resident and step.micro_batches == 1 and not (self.cpu and self.dims.uses_fsdp)
         reused = min(self.gradients, activations) if reuses else 0
         return {
             "weights_and_optimizer": resident - reused,
+            **({"teacher": teacher} if self.teacher_arch else {}),
             "activations": activations,
             "buffers": max(
                 self.forward_buffers(step), self.optimizer_buffers + reused - activations
@@ -342,7 +354,11 @@ class Footprint:
 
 
 def estimate_footprint(
-    config: Config, arch: Architecture, hardware: Hardware, dims: ParallelDims
+    config: Config,
+    arch: Architecture,
+    hardware: Hardware,
+    dims: ParallelDims,
+    teacher: Architecture | None = None,
 ) -> Footprint:
     return Footprint(
         arch,
@@ -353,13 +369,14 @@ def estimate_footprint(
         compiled=config.train.compile is True,
         native=hardware.native and not arch.hf_model,
         device_memory=hardware.memory,
+        teacher_arch=teacher,
     )
 
 
-def adamw_state_bytes(arch: Architecture) -> float:
-    """Return the bytes of the whole model's weights, gradients and AdamW moments.
+def adamw_state_bytes(arch: Architecture, teacher: Architecture | None = None) -> float:
+    """Return the bytes of the whole model's weights, gradients and AdamW moments, and a teacher.
 
     That is 16 per trained parameter and 2 or 4 per frozen one. The model's size and its sharding go
     by this figure, so that they do not depend on the optimizer.
     """
-    return Footprint(arch, ParallelDims(), "adamw", "fp32", cpu=False).state
+    return Footprint(arch, ParallelDims(), "adamw", "bf16", cpu=False, teacher_arch=teacher).state

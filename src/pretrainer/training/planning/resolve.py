@@ -51,12 +51,13 @@ def resolve_run(
     """Resolve the settings of a new or a resumed run, and return them with its batch sampler."""
     manifest = previous.manifest
     same_device_run = None
+    teacher = data.teacher.model.arch if data.teacher else None
     if manifest is None:
         hardware = find_hardware(config.train, comm)
         plan = Plan.from_json(
             comm.broadcast_object(lambda: plan_for_data(config, data, hardware).to_json())
         )
-        dims = speed.choose_parallel_dims(config, plan.arch, hardware)
+        dims = speed.choose_parallel_dims(config, plan.arch, hardware, teacher=teacher)
         sampler = data.batch_sampler(plan.config)
     else:
         precision = manifest.config["train"]["precision"]
@@ -64,7 +65,7 @@ def resolve_run(
         arch = manifest.architecture
         resumed = manifest.resumed_config(config, same_device=False)
         stage = manifest.timeline.phase(previous.step + 1).stage if manifest.timeline else None
-        dims = speed.choose_parallel_dims(resumed, arch, hardware, False, stage or 0)
+        dims = speed.choose_parallel_dims(resumed, arch, hardware, False, stage or 0, teacher)
         if previous_dims := speed.find_previous_dims(config, arch, hardware, manifest.device):
             dims, same_device_run = previous_dims, manifest
             resumed = manifest.resumed_config(config, same_device=True)
@@ -102,8 +103,8 @@ def plan_for_data(config: Config, data: PreparedData, hardware: Hardware) -> Pla
 def resolve_from_stats(config: Config, stats: DataStats, hardware: Hardware) -> ResolvedRun:
     """Resolve a new run from statistics of its data, as `pretrainer plan` does."""
     plan = sizing.make_plan(config, stats, hardware)
-    dims = speed.choose_parallel_dims(config, plan.arch, hardware)
     examples = stats.examples_for(plan.config)
+    dims = speed.choose_parallel_dims(config, plan.arch, hardware, teacher=examples.work.teacher)
     dims = speed.choose_pipeline_chunks(plan, hardware, dims, examples)
     plan = replace(plan, config=speed.choose_speed_keys(plan, hardware, dims, examples))
     return _derive(plan, hardware, dims, examples, Backends())
@@ -240,7 +241,7 @@ def _derive(
         mean_batch = plan.timeline.tokens(train.steps) / (train.steps * examples.work.tokens)
     seconds_per_step = seconds_per_example(hardware, plan.arch, examples.work) * mean_batch + 0.005
     checkpoint_every = _auto_checkpoint_every(train.steps, seconds_per_step)
-    footprint = estimate_footprint(config, plan.arch, hardware, dims)
+    footprint = estimate_footprint(config, plan.arch, hardware, dims, examples.work.teacher)
     background_save = speed.auto_background_save(footprint, hardware)
     is_media = schema_of(OBJECTIVES[config.objective.name].layout).is_media
     workers = speed.auto_workers(hardware.device.type, hardware.local_size, is_media)

@@ -121,7 +121,8 @@ class ResolvedRun:
 
     @property
     def footprint(self) -> Footprint:
-        return estimate_footprint(self.config, self.arch, self.hardware, self.dims)
+        teacher = self.examples.work.teacher
+        return estimate_footprint(self.config, self.arch, self.hardware, self.dims, teacher)
 
     @property
     def step(self) -> Step:

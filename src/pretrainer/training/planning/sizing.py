@@ -170,7 +170,8 @@ class _Sizer:
         return bool(self.minutes) and not size_given
 
     def _fits_in_memory(self, arch: Architecture) -> bool:
-        return adamw_state_bytes(arch) <= 0.6 * self.hardware.memory * self.hardware.world_size
+        needed = adamw_state_bytes(arch, self.examples(arch.hidden_size).work.teacher)
+        return needed <= 0.6 * self.hardware.memory * self.hardware.world_size
 
     def architecture(self) -> Architecture:
         model, base, name = self.config.model, self.stats.base, self.config.objective.name

@@ -51,11 +51,16 @@ MAX_MEDIA_WORKERS, MAX_TEXT_WORKERS = 8, 2
 
 
 def choose_parallel_dims(
-    config: Config, arch: Architecture, hardware: Hardware, new: bool = True, first_stage: int = 0
+    config: Config,
+    arch: Architecture,
+    hardware: Hardware,
+    new: bool = True,
+    first_stage: int = 0,
+    teacher: Architecture | None = None,
 ) -> ParallelDims:
     """Check and return the run's layout, in which `parallel.pipeline_chunks=auto` is still 1."""
     LayoutRules(config, arch, new, first_stage).check(hardware.world_size)
-    large = adamw_state_bytes(arch) > SHARD_ABOVE * hardware.memory
+    large = adamw_state_bytes(arch, teacher) > SHARD_ABOVE * hardware.memory
     dims = build_parallel_dims(config.parallel, hardware.world_size, large)
     check_cuda_graphs(config, dims, arch)
     return dims
@@ -219,7 +224,9 @@ def choose_pipeline_chunks(
         candidate = replace(dims, pp_chunks=chunks)
         if not all(can_schedule(x // dims.dp, candidate) for x in batch_sizes(config).values()):
             break
-        footprint = estimate_footprint(config, plan.arch, hardware, candidate)
+        footprint = estimate_footprint(
+            config, plan.arch, hardware, candidate, examples.work.teacher
+        )
         step = _choose_step(config, footprint, hardware, examples)
         if footprint.needed(step) > USABLE_MEMORY * hardware.memory:
             break
@@ -239,7 +246,7 @@ def choose_speed_keys(
             "train.activation_checkpointing: this model uses the transformers implementation, "
             "which recomputes only whole blocks. Set it to true."
         )
-    footprint = estimate_footprint(config, plan.arch, hardware, dims)
+    footprint = estimate_footprint(config, plan.arch, hardware, dims, examples.work.teacher)
     step = _choose_step(config, footprint, hardware, examples)
     train = config.train.replace(
         micro_batch_size=step.micro_batch_size, activation_checkpointing=step.recompute
@@ -284,6 +291,12 @@ def require_memory(run: ResolvedRun) -> None:
     more_ranks = (
         "more ranks with parallel.shard=true, or " if hardware.device.type == "cuda" else ""
     )
+    if teacher := run.examples.work.teacher:
+        raise UserError(
+            f"objective.teacher: its {quantity(count_parameters(teacher))} parameters and the "
+            f"student's {quantity(count_parameters(run.arch))} need at least {byte_size(needed)}, "
+            f"and {where} has {byte_size(available)}. Choose {more_ranks}smaller models."
+        )
     raise UserError(
         f"model: {quantity(count_parameters(run.arch))} parameters need at least "
         f"{byte_size(needed)} to train, and {where} has {byte_size(available)}. "

@@ -58,6 +58,18 @@ def _data_parallel_seconds(
     return seconds
 
 
+def _teacher_gather_seconds(
+    footprint: Footprint, step: Step, compute: float, per_node: int
+) -> float:
+    """Return the time to all-gather a teacher for each micro-batch, beyond its own `compute`."""
+    dims, size = footprint.dims, footprint.teacher.weights
+    seconds = step.micro_batches * _ring_seconds(size, dims.dp_shard, per_node)
+    loading = (
+        step.micro_batches * size / dims.dp_shard / INTER_NODE_BANDWIDTH if dims.offload else 0
+    )
+    return _exposed(seconds, compute) + loading
+
+
 def _sequence_seconds(footprint: Footprint, step: Step, tokens: float, per_node: int) -> float:
     """Return the time to send activations for `tokens`, which no compute hides."""
     arch, dims = footprint.arch, footprint.dims
@@ -89,12 +101,16 @@ def step_seconds(
     """Add up the compute, the communication that it does not hide, and the pipeline bubble."""
     arch, dims = footprint.arch, footprint.dims
     examples = -(-batch_size // dims.dp)  # on the busiest rank
+    with_teacher = examples * dims.dp * seconds_per_example(hardware, arch, work)
+    work = work._replace(teacher=None)
     seconds = examples * dims.dp * seconds_per_example(hardware, arch, work)
+    teacher = with_teacher - seconds
     seconds *= dims.pp * footprint.stage_fraction  # all wait for the rank with the most layers
     seconds *= 1 + _recomputed_fraction(footprint, step, work)
     data_parallel = 0.0
     if hardware.device.type == "cuda":
         seconds += _sequence_seconds(footprint, step, examples * work.tokens, gpus_per_node)
         data_parallel = _data_parallel_seconds(footprint, step, seconds, gpus_per_node)
+        teacher += _teacher_gather_seconds(footprint, step, teacher, gpus_per_node)
     bubble = (dims.pp - 1) / (step.micro_batches * dims.pp_chunks)
-    return seconds * (1 + bubble) + data_parallel
+    return seconds * (1 + bubble) + data_parallel + teacher
