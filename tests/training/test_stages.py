@@ -59,6 +59,8 @@ def test_each_step_has_its_stage_and_the_log_shows_them(staged):
     assert "upper.txt: 0.0% of the tokens, 0.00 epochs" in log
     assert "Step 10: stages[2] begins, with 6 x 32 tokens, mixed 25% : 75%." in log
     assert json.loads((run / "model/config.json").read_text())["max_position_embeddings"] == 32
+    card = (run / "model/README.md").read_text(encoding="utf-8")
+    assert "by stage" in card and "until: 0.75, weights" in card
 
 
 @pytest.mark.integration
@@ -162,7 +164,7 @@ def test_a_budget_in_minutes_is_shared_by_time(corpus, tmp_path, monkeypatch):
             "stages[1].batch_size: 3 examples do not divide among 2 data-parallel ranks. Set "
             "stages[1].batch_size to 2, or set stages[1].batch_size to 4",
         ),
-        ("stages=[{}] | stages.0.until=0.5", "stages: "),
+        ("stages=[{}] | stages.0.until=0.5", "stages.0.until: stages is a list"),
         ("stages=[{until: 0.5, seq_len: 3}, {}] | objective=mlm", "stages[0].seq_len: 3 leaves no"),
         ("stages=[{until: 0.5}, {seq_len: 64}] | model.max_positions=32", "up to 64 tokens"),
         ("stages=[{until: 0.5}, {seq_len: 9000}]", "lower stages[1].seq_len"),
@@ -190,7 +192,6 @@ def test_yaml_the_command_line_and_python_give_the_same_stages(tmp_path):
     assert load_config(config, ["stages=[]"]).stages is None
 
 
-@pytest.mark.skip
 def test_plan_shows_the_stages_and_counts_their_tokens():
     stages = "stages=[{until: 0.75, weights: [3, 1], seq_len: 512}, {weights: [0, 1]}]"
     keys = [

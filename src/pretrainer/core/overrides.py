@@ -144,6 +144,8 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
         raise UserError(f"{key[:40]}: this is nested over {MAX_LEVELS} levels deep. Check it.")
     for parent in parents:
         inner = settings.get(parent)
+        if isinstance(inner, list):
+            raise UserError(f"{key}: {parent} is a list. Set all of it, as in '{parent}=[a, b]'.")
         if not isinstance(inner, dict):
             if inner is not None and parent not in NAMED_SECTIONS:
                 raise UserError(

@@ -116,6 +116,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
             {"name": public_name(corpus["path"]), "weight": corpus.get("weight")}
             for corpus in corpora
         ],
+        **({"stages": config["stages"]} if config.get("stages") else {}),
         "settings": {
             **{f"optim.{key}": config["optim"][key] for key in ("name", "lr", "schedule")},
             **{f"train.{key}": config["train"][key] for key in ("batch_size", "precision", "seed")},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrainer.core.console import byte_size, pluralize, quantity
+from pretrainer.core.console import byte_size, one_line, pluralize, quantity
 
 
 def _rough_time(seconds: float) -> str:
@@ -19,10 +19,28 @@ def _speed(estimate: dict[str, Any]) -> str:
     return f"about {_rough_time(estimate['seconds'])} at {speed}"
 
 
+def _format_stages(stages: list[dict[str, Any]]) -> str:
+    """Return indented lines for each stage and for the sources in it."""
+    lines = []
+    for index, stage in enumerate(stages):
+        first, tokens = stage["first_step"], stage["tokens"]
+        lines.append(
+            f"stages[{index}], steps {first:,} to {first + stage['steps'] - 1:,}: "
+            f"{stage['batch_size']:,} x {stage['seq_len']:,} ({quantity(tokens)} tokens)"
+        )
+        for source in stage["sources"]:
+            share = f"{source['tokens'] / tokens:.1%} of the tokens"
+            epochs = "" if source["epochs"] is None else f", {source['epochs']:.2f} epochs"
+            lines.append(f"  {one_line(source['path'])}: {share}{epochs}")
+    return "".join(f"\n{'':12}{line}" for line in lines)
+
+
 def format_plan(plan: dict[str, Any]) -> str:
     sizes = {name.replace("_", " "): size for name, size in plan["memory"].items() if size}
     parts = ", ".join(f"{name} {byte_size(size)}" for name, size in sizes.items())
     steps = f"steps of {plan['batch_size']:,} x {plan['seq_len']:,}"
+    if plan["stages"]:
+        steps = "steps"
     if plan["steps"] is None:
         steps += ", as many as the data gives"
     else:
@@ -39,6 +57,8 @@ def format_plan(plan: dict[str, Any]) -> str:
         "Time": _speed(plan),
         "Suggested": "no layout fits. Add devices, or shrink the model or data.seq_len",
     }
+    if plan["stages"]:
+        lines["Run"] += _format_stages(plan["stages"])
     if plan["fp8_layers"]:
         lines["Devices"] += f", float8 in {pluralize(plan['fp8_layers'], 'layer')}"
         lines["Time"] += ", without any gain from float8"

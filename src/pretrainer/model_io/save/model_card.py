@@ -163,9 +163,13 @@ def _markdown_table(title: str, header: str, rows: Mapping[str, Any]) -> str:
     return "\n".join([f"## {title}\n", f"| {header} |", "|---|---|", *lines]) if lines else ""
 
 
-def _corpus_shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
+def _corpus_shares(
+    corpora: Sequence[Mapping[str, Any]], stages: Sequence[Mapping[str, Any]]
+) -> list[str]:
     if len(corpora) == 1:
         return ["all"]
+    if any(stage["weights"] for stage in stages):
+        return ["by stage"] * len(corpora)
     if not all(corpus["weight"] for corpus in corpora):
         return ["in proportion to its size"] * len(corpora)
     total = sum(corpus["weight"] for corpus in corpora)
@@ -179,12 +183,16 @@ def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
         rows["Training"] = f"{training['tokens']:,} tokens in {training['step']:,} steps"
         rows["data.seq_len"] = training["seq_len"]
     rows |= flatten(training.get("settings", {}))
+    for index, stage in enumerate(training.get("stages", ())):
+        settings = [f"{key}: {value}" for key, value in stage.items() if value is not None]
+        rows[f"Stage {index}"] = ", ".join(settings) or "the settings above"
     return {name: value for name, value in rows.items() if value not in (None, "auto", [])}
 
 
 def _training_tables(training: Mapping[str, Any]) -> list[str]:
     corpora = training.get("data", ())
     names = [f"{number}. {corpus['name']}" for number, corpus in enumerate(corpora, 1)]
+    shares = _corpus_shares(corpora, training.get("stages", ()))
     valid = training.get("valid") or {}
     groups = {"": valid} | {f" on {name}": x for name, x in valid.get("sources", {}).items()}
     metrics = {
@@ -194,9 +202,7 @@ def _training_tables(training: Mapping[str, Any]) -> list[str]:
         if isinstance(value, float)
     }
     tables = [
-        _markdown_table(
-            "Data", "Corpus | Share", dict(zip(names, _corpus_shares(corpora), strict=True))
-        ),
+        _markdown_table("Data", "Corpus | Share", dict(zip(names, shares, strict=True))),
         _markdown_table("Settings", "Setting | Value", _setting_rows(training)),
         _markdown_table("Held-out metrics", "Metric | Value", metrics),
     ]

@@ -155,7 +155,7 @@ def _assume_examples(
     return ExampleStats(seq_len, count, work, work.tokens, requirements, sizes=(count,))
 
 
-def _saved_corpora(config: Config) -> list[SavedFolder | None]:
+def saved_corpora(config: Config) -> list[SavedFolder | None]:
     """Return, for each entry of `data.train`, the saved corpus that it names."""
     try:
         return [saved_at(corpus.path) for corpus in config.data.corpora("train")]
@@ -165,7 +165,7 @@ def _saved_corpora(config: Config) -> list[SavedFolder | None]:
 
 def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     """Describe a corpus without reading it. It has no padding, and is endless unless saved."""
-    saved = _saved_corpora(config)
+    saved = saved_corpora(config)
     if saved and all(saved):
         corpus_tokens = sum(part.tokens for x in saved if x for part in x.manifest.train)
     if saved:

@@ -23,7 +23,7 @@ from pretrainer.training.planning.hardware import Hardware, find_hardware, secon
 from pretrainer.training.planning.resolve import resolve_from_stats
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.scaling_rules import given_model_size
-from pretrainer.training.planning.step_time import step_seconds
+from pretrainer.training.planning.stage_estimates import describe_stages, run_seconds
 
 HOST_MEMORY = 128e9  # bytes per GPU
 SAFE_MEMORY_FRACTION = 0.92  # the allocator wastes the rest
@@ -68,16 +68,15 @@ def _estimate_costs(run: ResolvedRun, gpus_per_node: int) -> dict[str, Any]:
     fits = sum(memory.values()) <= SAFE_MEMORY_FRACTION * hardware.memory
     if run.dims.offload:
         fits = fits and footprint.state <= SAFE_MEMORY_FRACTION * hardware.host_memory
-    work = run.examples.work
-    seconds = step_seconds(footprint, run.step, hardware, work, run.batch_size, gpus_per_node)
+    seconds = run_seconds(run, gpus_per_node)
     return {
         "memory": {name: round(size) for name, size in memory.items()},
         "memory_per_device": round(sum(memory.values())),
         "device_memory": round(hardware.memory),
         "fits": fits,
         "checkpoint_bytes": round(footprint.checkpoint),
-        "seconds": seconds * run.steps,
-        "tokens_per_second": run.batch_size * work.tokens / seconds,
+        "seconds": seconds,
+        "tokens_per_second": run.tokens / seconds,
     }
 
 
@@ -149,7 +148,7 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         plan = estimate_run(config.replace(train=config.train.with_steps(ASSUMED_STEPS)), cluster)
         if plan["suggested"]:
             plan["suggested"]["seconds"] = None
-        return plan | dict.fromkeys(("steps", "tokens", "seconds"))
+        return plan | dict.fromkeys(("steps", "tokens", "stages", "seconds"))
     stats = assume_data(config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
     parallel_checks.check_config(config, hardware.world_size, new=True)
@@ -175,7 +174,8 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         "keep_gathered": run.keep_gathered,
         "defer_reduce": run.defer_reduce,
         "step_text": run.step_summary,
-        "tokens": round(run.steps * run.batch_size * run.examples.work.tokens),
+        "tokens": round(run.tokens),
+        "stages": describe_stages(run),
         **_estimate_costs(run, cluster.per_node),
         "suggested": suggested,
     }
