@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from pretrainer.parallel import device
-from pretrainer.training import trainer
+from pretrainer.training.garbage_collection import aligned_garbage_collection
 
 
 def test_ranks_collect_all_garbage_only_at_the_same_steps(monkeypatch):
     collections, before = [], gc.get_threshold()
     monkeypatch.setattr(gc, "collect", lambda: collections.append(step))
-    with pytest.raises(KeyboardInterrupt), trainer.aligned_garbage_collection(2) as after_step:
+    with pytest.raises(KeyboardInterrupt), aligned_garbage_collection(2) as after_step:
         assert gc.isenabled() and gc.get_threshold()[:2] == before[:2]
         assert gc.get_threshold()[2] > 10**9 or not before[2]  # some Pythons have no third
         for step in range(700, 2500):

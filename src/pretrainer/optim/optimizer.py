@@ -1,4 +1,4 @@
-"""The optimizer step: unscale, clip and apply the gradients, unless they are not finite.
+"""The optimizer step: unscale, clip and apply the gradients, unless the step is skipped.
 
 To add an optimizer, write its builder, and add its name to `OPTIMIZERS` and to `OptimConfig.name`.
 Like PyTorch's fused optimizers, it must change nothing while its `found_inf` tensor is 1;
@@ -151,11 +151,20 @@ class Optimizer:
         return self._mesh.global_sum(norm.square()).sqrt()
 
     @torch.no_grad()
-    def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the accumulated gradient. Return its norm, and 1 if the step was skipped or 0."""
+    def step(
+        self, lr: float, loss: Tensor, is_spike: Callable[[Tensor, Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Apply the accumulated gradient. Return its norm, and 1 if the step was skipped or 0.
+
+        The step is skipped if the loss or the norm is not finite, or if `is_spike(loss, norm)`.
+        """
         grads = [x.grad for x in self.parameters.values() if x.grad is not None]
         norm = self._grad_norm() / self.loss_scale
-        skipped = (~(norm.isfinite() & loss.isfinite().to(self._device))).float()
+        norm_beside_loss = norm.to(loss.device)  # offloaded gradients are on the host
+        overflowed = ~(norm.isfinite() & loss.isfinite().to(self._device))
+        skipped = overflowed.float()
+        if is_spike:
+            skipped = (overflowed | is_spike(loss, norm_beside_loss).to(self._device)).float()
         max_norm = self._max_grad_norm
         clip_factor = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else 1.0
         torch._foreach_mul_(grads, clip_factor / self.loss_scale)
@@ -168,11 +177,16 @@ class Optimizer:
             elif not skipped:
                 optimizer.step()
             optimizer.zero_grad()
-        if self._scales_loss:  # halve the scale after an overflow, and double it after an interval
-            self._clean_steps = (self._clean_steps + 1) * (1 - skipped) % LOSS_SCALE_GROWTH_INTERVAL
-            factor = torch.where(self._clean_steps == 0, 2 - 1.5 * skipped, 1.0)
-            self.loss_scale = (self.loss_scale * factor).clamp(1, 2.0**24)
-        return norm.to(loss.device), skipped.to(loss.device)
+        if self._scales_loss:
+            self._update_loss_scale(overflowed, applied=1 - skipped)
+        return norm_beside_loss, skipped.to(loss.device)
+
+    def _update_loss_scale(self, overflowed: Tensor, applied: Tensor) -> None:
+        """Halve the scale after an overflow, and double it after an interval without one."""
+        clean_steps = (self._clean_steps + applied).masked_fill(overflowed, 0)
+        factor = torch.where(clean_steps == LOSS_SCALE_GROWTH_INTERVAL, 2.0, 1.0)
+        self.loss_scale = (self.loss_scale * factor.masked_fill(overflowed, 0.5)).clamp(1, 2.0**24)
+        self._clean_steps = clean_steps % LOSS_SCALE_GROWTH_INTERVAL
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all state. A parameter's state has keys such as `<name>/exp_avg`."""

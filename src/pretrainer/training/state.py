@@ -1,15 +1,20 @@
 """The trainer's counters, which each checkpoint stores as state.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_versioned
 from pretrainer.evaluation.config import lower_is_better
 from pretrainer.training.planning.resolved_run import ResolvedRun, ValidationSettings
+
+GO_BACK = (
+    "To go back to a checkpoint from before that, with a lower learning rate, run: "
+    "pretrainer branch CHECKPOINT NEW_OUT optim.lr=LR"
+)
 
 
 @dataclass
@@ -27,6 +32,8 @@ class TrainerState:
     best_value: float | None = None
     best_loss: float = 0.0  # breaks a tie in `best_value`
     stale: int = 0  # validations since the last improvement
+    skipped_steps: int = 0  # for a spike, or for values that are not finite
+    spike_window: dict[str, Any] = field(default_factory=dict)  # as of the last checkpoint
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
@@ -67,5 +74,5 @@ class TrainerState:
         return PretrainerError(
             f"Training diverged: the loss or its gradient is not finite at step {self.step}. "
             "Earlier checkpoints are kept. Train again with a lower optim.lr, or with "
-            "train.precision=fp32."
+            f"train.precision=fp32. {GO_BACK}"
         )

@@ -1,75 +1,37 @@
 """The training loop, which is the same for every objective."""
 
-import gc
-import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.profiler import record_function
 
-from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
-from pretrainer.models.costs import count_flops
 from pretrainer.objectives.base import mean_loss
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.device import peak_memory, reset_peak_memory, synchronize
+from pretrainer.parallel.device import peak_memory, synchronize
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.training.callbacks.base import BuiltinCallback, Callback, RunContext
 from pretrainer.training.checkpointer import SAVE_TIMEOUT, Checkpointer
 from pretrainer.training.dataloader import Loader
-from pretrainer.training.planning.hardware import peak_flops
+from pretrainer.training.garbage_collection import aligned_garbage_collection
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.report.banner import print_stage_start
+from pretrainer.training.skipped_steps import SkippedSteps
 from pretrainer.training.state import TrainerState
 from pretrainer.training.step.forward_backward import ForwardBackward, StepInput
+from pretrainer.training.step_log import StepLog, StepOutput
 from pretrainer.training.validator import Validator
 
-MAX_SKIPS = 5  # consecutive steps whose loss or gradient is not finite
 MAX_TIMED_STEPS = 200
 GPU_QUEUED_STEPS = 8  # steps that are queued before the host waits to read their metrics
-FULL_GC_EVERY = 1000  # steps
-
-
-@contextmanager
-def aligned_garbage_collection(ranks: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call after each step, which makes all ranks collect at the same steps.
-
-    A full collection pauses its rank, and so all ranks. The young generations are quick, and stay
-    automatic, so that a reference cycle does not keep a step's tensors for long.
-    """
-    if ranks == 1 or not gc.isenabled():
-        yield lambda step: None
-        return
-
-    def after_step(step: int) -> None:
-        if step % FULL_GC_EVERY == 0:
-            gc.collect()
-
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**31 - 1)
-    try:
-        yield after_step
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@dataclass(frozen=True)
-class StepOutput:
-    """What `train_step` leaves to be logged."""
-
-    lr: float
-    tokens: int
-    data_wait_seconds: float
-    metrics: dict[str, Tensor]  # still on the device
 
 
 @dataclass(frozen=True)
@@ -85,7 +47,7 @@ class Outcome:
 class Trainer:
     """Runs optimizer steps, and validates, saves and calls the callbacks between them.
 
-    Only the trainer changes `state`, except that the `validator` records the best step in it.
+    Only the trainer and its log change `state`, but the `validator` records the best step in it.
     Without a `validator` or a `checkpointer`, it only trains.
     """
 
@@ -117,8 +79,9 @@ class Trainer:
         self.context = RunContext(self)
         self._builtins = [x for x in callbacks if isinstance(x, BuiltinCallback)]
         self._stop_requested = False
-        self._peak_memory_bytes = 0  # on the rank that uses the most
-        self._peak_tokens_per_second = math.inf  # in the current phase
+        device = self.model.device
+        self._skipped_steps = SkippedSteps(run, sampler, state, device)
+        self._log = StepLog(run, state, self._skipped_steps, device, self._on_step)
 
     def fit(self) -> Outcome:
         """Train to the last step, save and validate. After a signal, it only saves."""
@@ -153,8 +116,7 @@ class Trainer:
     def train_until(self, last_step: int, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Train through `last_step`, or until any rank is interrupted or asked to stop."""
         self.forward_backward.release_graphs()  # a callback may have changed the model since
-        reset_peak_memory(self.model.device)
-        self._peak_memory_bytes = 0
+        self._log.reset_peak_memory()
         max_queued = 1 if self.model.device.type == "cpu" else GPU_QUEUED_STEPS
         with ExitStack() as stack:
             for builtin in self._builtins:
@@ -175,21 +137,18 @@ class Trainer:
                     outputs.append(self.train_step(step_input, self.run.lr(step)))
                 collect_garbage(step)
                 if len(outputs) == max_queued or step == last_step or self._needs_sync(step):
-                    self._log_steps(outputs, started)
+                    self._log.write(outputs, started)
                     self._between_steps()
                     outputs = []
                     started = time.perf_counter()
             if outputs:
-                self._log_steps(outputs, started)
+                self._log.write(outputs, started)
         self.forward_backward.release_graphs()
 
     def _enter_phase(self, step: int) -> None:
         """Prepare for the batch size and the length that hold from `step` on."""
-        run, work = self.run, self.sampler.workload_at(step)
-        flops = count_flops(run.arch, work, full_attention=True)
-        total_peak = peak_flops(run.hardware)[0] * self.comm.size
-        self._peak_tokens_per_second = total_peak * work.tokens / flops
-        if step in run.timeline.starts[1:]:
+        self._log.set_workload(self.sampler.workload_at(step))
+        if step in self.run.timeline.starts[1:]:
             self.forward_backward.release_graphs()
             print_stage_start(step, self.sampler)
 
@@ -207,7 +166,7 @@ class Trainer:
         local = [count if mesh.is_loss_rank else 0 for count in counts.values()]
         local += [int(stop), microseconds, peak_memory(self.model.device)]
         *columns, stops, waits, peaks = zip(*self.comm.all_gather_ints(local), strict=True)
-        self._peak_memory_bytes = max(self._peak_memory_bytes, *peaks)
+        self._log.record_memory(*peaks)
         return StepInput(
             step=step,
             micro_batches=micro_batches,
@@ -228,15 +187,15 @@ class Trainer:
             callback.before_optimizer_step(self.context, step)
         with record_function("optimizer"):
             self.parallel_model.gradient_sync.reshard()  # a callback may have run the model
-            grad_norm, skipped = self.optimizer.step(lr, loss)
+            is_spike = self._skipped_steps.spike_test(step_input)
+            grad_norm, skipped = self.optimizer.step(lr, loss, is_spike)
         for callback in self.callbacks:
             callback.after_optimizer_step(self.context, step)
         self.comm.mark_device(finished_step=step)
 
-        # Under fp16, an overflow that a smaller loss scale will cure is routine, not a failure.
-        failed = skipped * ~(scale_can_shrink & loss.isfinite())
         metrics = {name: total / max(counts[name], 1) for name, total in sums.items()}
-        metrics |= {"loss": loss, "grad_norm": grad_norm, "skipped": skipped, "failed": failed}
+        metrics |= {"loss": loss, "grad_norm": grad_norm}
+        metrics |= self._skipped_steps.flags(skipped, scale_can_shrink)
         metrics |= self.forward_backward.aux_loss_means()
         if load_balancing := self.forward_backward.load_balancing:
             speed = lr / self.run.optim.lr * (1 - skipped)
@@ -255,6 +214,10 @@ class Trainer:
                 times.append(self.comm.all_gather_object(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
+
+    def _on_step(self, line: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            callback.on_step(self.context, self.state.step, line)
 
     def _needs_sync(self, step: int) -> bool:
         """Return whether something must see the model after `step`, before the next one starts."""
@@ -289,6 +252,7 @@ class Trainer:
             self._report_checkpoint(wait=True)
             for builtin in self._builtins:
                 builtin.flush()
+            self._skipped_steps.store_window()
             self.checkpointer.save(self.state, background)
             self._report_checkpoint(wait=False)
 
@@ -299,40 +263,3 @@ class Trainer:
             if step is not None:
                 for callback in self.callbacks:
                     callback.on_checkpoint(self.context, step, self.checkpointer.path(step))
-
-    def _log_steps(self, outputs: list[StepOutput], started: float) -> None:
-        """Wait for the device, and log the steps queued since `started`, which share a timing."""
-        state = self.state
-        rows = [torch.stack(list(output.metrics.values())).tolist() for output in outputs]
-        elapsed = time.perf_counter() - started
-        seconds_before = state.seconds
-        tokens_per_second = sum(output.tokens for output in outputs) / elapsed
-        self._peak_memory_bytes = max(self._peak_memory_bytes, peak_memory(self.model.device))
-        for output, row in zip(outputs, rows, strict=True):
-            values = dict(zip(output.metrics, row, strict=True))
-            skipped, failed = values.pop("skipped"), values.pop("failed")
-            state.step += 1
-            state.tokens += output.tokens
-            state.seconds += elapsed / len(outputs)
-            state.skips_in_a_row = state.skips_in_a_row + 1 if failed else 0
-            metrics = {"step": state.step, "loss": None, "lr": output.lr, "tokens": state.tokens}
-            for name, value in values.items():
-                metrics[name] = value if math.isfinite(value) else None
-            metrics |= {
-                "seconds": round(state.seconds, 4),
-                "tokens_per_second": round(tokens_per_second, 2),
-                "mfu": float(f"{tokens_per_second / self._peak_tokens_per_second:.4g}"),
-                "peak_memory_bytes": self._peak_memory_bytes,
-                "data_wait_seconds": output.data_wait_seconds,
-            }
-            if (stage := self.run.timeline.phase(state.step).stage) is not None:
-                metrics["stage"] = stage
-            if skipped:
-                metrics["skipped"] = True
-            for callback in self.callbacks:
-                callback.on_step(self.context, state.step, metrics)
-            if failed:
-                notice(f"Step {state.step}: the loss or its gradient is not finite; skipped.")
-            if state.skips_in_a_row >= MAX_SKIPS:
-                raise state.divergence_error()
-        state.seconds = seconds_before + time.perf_counter() - started  # logging counts too
