@@ -90,6 +90,9 @@ class OptimConfig(Section):
     larger."""
     clip: PositiveFloat | None = 1.0
     """The norm that gradients are clipped to (`max_grad_norm`), or `null` for no clipping."""
+    spike_threshold: PositiveFloat | None = 1.0
+    """The score above which a step is skipped as a spike of the loss or the gradient norm. 2
+    tolerates twice the rise that 1 does, and `null` skips no finite step."""
 
     @model_validator(mode="before")
     @classmethod
@@ -104,6 +107,13 @@ class OptimConfig(Section):
     def _reject_zero_clip(cls, value: Any) -> Any:
         if value in (0, "0", "0.0"):
             raise ValueError("0 would remove the whole gradient. Use null for no clipping.")
+        return value
+
+    @field_validator("spike_threshold", mode="before")
+    @classmethod
+    def _reject_threshold_as_switch(cls, value: Any) -> Any:
+        if str(value).lower() in ("0", "0.0", "false", "off", "true", "on"):
+            raise ValueError("expected a number above 0, such as 2, or null to skip no spikes.")
         return value
 
     @model_validator(mode="after")

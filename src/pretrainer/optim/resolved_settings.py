@@ -25,3 +25,4 @@ class OptimSettings:
     eps: float = 1e-8
     correct_bias: bool | None = None
     clip: float | None = 1.0
+    spike_threshold: float | None = 1.0

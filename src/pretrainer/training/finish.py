@@ -63,6 +63,7 @@ def _summarize(
         "stopped_early": outcome.finished and state.step < trainer.run.steps,
         "best_step": state.best_step or None,
         "interrupted": outcome.interrupted,
+        "skipped_steps": state.skipped_steps,
         "tokens": state.tokens,
         "seconds": state.seconds,
         "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,

@@ -125,6 +125,7 @@ def launch_keys(settings: Settings) -> tuple[Keys, int]:
     accumulation = 1
     if settings.deepspeed:
         keys, accumulation = _deepspeed_keys(settings)
+    keys["optim.spike_threshold"] = None  # TencentPretrain applies every step
     if settings.is_set("accumulation_steps"):
         accumulation = settings.accumulation_steps
     world_size, process_keys = _set_up_ranks(settings)

@@ -153,6 +153,7 @@ def _merge(keys: dict[str, Any], settings: dict[str, Any], config: Config) -> di
         keys.pop("optim.correct_bias", None)
     if value_or(config.optim.name, keys.get("optim.name")) == "adafactor":
         keys = {key: x for key, x in keys.items() if key not in ("optim.betas", "optim.eps")}
+    keys = {"optim.spike_threshold": None} | keys  # the Trainer applies every finite step
     merged: dict[str, Any] = {}
     user_settings = [(key, value) for key, value in settings.items() if value not in ({}, None)]
     for key, value in [*keys.items(), *user_settings]:

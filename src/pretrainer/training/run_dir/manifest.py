@@ -24,6 +24,7 @@ from pretrainer.training.stages import describe_change
 MAY_CHANGE = (
     *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub.", "engine."),
     "model.trust_remote_code",
+    "optim.spike_threshold",
     "objective.teacher",  # whose fingerprint is compared instead
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
@@ -206,7 +207,7 @@ class RunManifest(Section):
         same_speed = same_device and resumed.train.fp8 == config.train.fp8
         for name, section in config:
             # The tokenizers come from the checkpoint.
-            if name in ("train", "model", "data", "parallel"):
+            if name in ("train", "model", "data", "parallel", "optim"):
                 changes = {
                     key: value
                     for key, value in section
