@@ -185,3 +185,15 @@ def test_no_rank_syncs_and_all_halve_the_micro_batch_when_one_runs_out_of_memory
     assert resolved("gpu", "train")["micro_batch_size"] <= 2, log
     train(corpus, "cpu", *keys)
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-3)
+
+
+@pytest.mark.thorough
+def test_a_sharded_teacher_lets_one_rank_run_out_of_memory_in_the_trial_step():
+    if torch.__version__ < "2.11":
+        pytest.skip("the DTensor of torch 2.10 does not take the simulated device's tensors")
+    keys = [*STEADY, "train.batch_size=8", "checkpoint.export=false"]
+    args = run_args("distill", "gpu", *keys, GPU, "parallel={processes: 2, shard: true}")
+    log = several_devices(2, args, hooks={1: [partial(out_of_memory_above, 2)]})
+    assert resolved("gpu", "train")["micro_batch_size"] <= 2, log
+    succeed(*run_args("distill", "cpu", *keys))
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-4)

@@ -125,7 +125,7 @@ SHARDED = "parallel={processes: 2, shard: true}"
             ("native", [SHARDED, "train.micro_batch_size=2"]),
             ("native", ["parallel.processes=2"]),
             ("native", ["parallel.offload=true"]),
-            ("native", [SHARDED, "train.compile=true", "train.micro_batch_size=2"]),
+            ("native", ["train.compile=true"]),
             ("granite", [SHARDED, "train.micro_batch_size=2", "model.family=granite"]),
         ),
     ],

@@ -39,7 +39,9 @@ class OutputHead:
 
         with self.layer.register_forward_pre_hook(capture):
             outputs = forward()
-        hidden, weight, bias = captured[0].flatten(0, 1), self.layer.weight, self.layer.bias
+        hidden = captured[0].flatten(0, 1)
+        weight: Tensor = self.layer.weight
+        bias: Tensor | None = self.layer.bias
         if self.classes < len(weight):
             weight, bias = weight[: self.classes], None if bias is None else bias[: self.classes]
         if self.scale != 1:
