@@ -119,6 +119,15 @@ def test_a_resume_is_exact_under_cuda_graphs(gpu, option):
 
 
 @pytest.mark.thorough
+def test_each_stage_gets_its_own_cuda_graphs(gpu, corpus):
+    keys = [*STEADY, "model.layers=1", "train.steps=6"]
+    keys.append("stages=[{until: 0.3, seq_len: 12}, {until: 0.7, batch_size: 6}, {}]")
+    trains(gpu, 6, *train_args(corpus, "gpu", *keys, GPU, "train.cuda_graphs=true"))
+    train(corpus, "cpu", *keys)
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-4)
+
+
+@pytest.mark.thorough
 def test_replicas_sum_their_gradients_under_cuda_graphs(corpus):
     keys = [*STEADY, "train.batch_size=8", "train.micro_batch_size=3"]
     args = train_args(corpus, "gpu", *keys, GPU, "parallel.processes=2", "train.cuda_graphs=true")

@@ -292,7 +292,7 @@ def test_sources_may_be_added_dropped_reordered_and_brought_back(folder, lengths
 def test_a_longer_budget_moves_only_the_boundaries_that_lie_ahead(folder):
     stages = "stages=[{until: 0.25, seq_len: 16}, {until: 0.75, batch_size: 2}, {weights: [1, 1]}]"
     parent = Run(folder, "ab", stages, "train.steps=20")
-    for step, starts in ((3, (1, 11, 31)), (8, (1, 6, 31)), (20, (1, 6, 16))):
+    for step, starts in ((4, (1, 11, 31)), (5, (1, 6, 31)), (20, (1, 6, 16))):
         longer = Run(folder, "ab", stages, "train.steps=40").continues(parent, step)
         assert longer.timeline.starts == starts
         assert [round(x.until * 40) + 1 for x in longer.config.stages[:2]] == list(starts[1:])

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -9,9 +11,11 @@ import pytest
 import pretrainer
 from pretrainer.training.load_config import load_config
 
+from forked import forked_command, signal_before_call
 from support import (
     assert_same_run,
     command,
+    corpus_for,
     losses,
     refused,
     step_lines,
@@ -71,6 +75,49 @@ def test_resuming_inside_a_stage_and_at_its_edges_is_exact(corpora, staged, tmp_
     succeed("train", out, "train.stop_at=7", "data.workers=1")
     succeed("train", out)
     assert_same_run(out, staged[0])
+
+
+@pytest.mark.integration
+@pytest.mark.thorough
+def test_a_run_that_is_killed_in_each_stage_ends_bit_identical(corpora, staged, tmp_path):
+    args = train_args(corpora, tmp_path / "run", STAGES, "train.steps=12", "checkpoint.every=1")
+    for steps in (3, 1, 5, 1):  # the kills come before the steps 4, 5, 10 and 11
+        kill = ("pretrainer.training.trainer:Trainer", "train_step", steps + 1, signal.SIGKILL)
+        assert forked_command(args, partial(signal_before_call, *kill)).status == -signal.SIGKILL
+    assert succeed(*args)["resumed_from"] == 10
+    assert_same_run(tmp_path / "run", staged[0])
+
+
+@pytest.mark.integration
+@pytest.mark.thorough
+def test_a_pretrained_model_trains_in_stages_within_its_context(corpora, staged, tmp_path):
+    keys = ["train", f"model.path={staged[0]}/model", f"data.train={corpora}", "train.steps=4"]
+    too_long = "stages=[{until: 0.5}, {seq_len: 64}]"
+    assert "stages[1].seq_len" in refused(*keys, f"out={tmp_path}/no", too_long)
+    stages = "stages=[{until: 0.5, seq_len: 10, weights: [0, 1]}, {}]"
+    succeed(*keys, f"out={tmp_path}/run", stages, "train.batch_size=2")
+    assert step_tokens(tmp_path / "run") == [20, 20, 64, 64]
+
+
+@pytest.mark.integration
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("objective", "keys"),
+    [
+        ("t5", "seq_len: 13"),
+        ("bert", "seq_len: 13"),
+        ("dpo", "batch_size: 2"),
+        ("clip", "batch_size: 2"),
+    ],
+)
+def test_other_objectives_resume_exactly_in_stages(objective, keys, tmp_path):
+    corpora = f"[{corpus_for(objective)}, {corpus_for(objective, seed=1)}]"
+    stages = f"stages=[{{until: 0.5, weights: [0, 1], {keys}}}, {{}}]"
+    keys = [f"objective={objective}", stages, "train.steps=4", "model.layers=1"]
+    train(corpora, tmp_path / "straight", *keys)
+    train(corpora, tmp_path / "resumed", *keys, "train.stop_at=2")
+    train(corpora, tmp_path / "resumed", *keys)
+    assert_same_run(tmp_path / "resumed", tmp_path / "straight")
 
 
 @pytest.mark.integration

@@ -94,7 +94,7 @@ class _Layout:
             cost = self.step_cost(phase)
             exact = ((self.stages[index].until or 1) * budget - spent) / cost
             steps = math.ceil(round(exact, 6)) if index == last else nearest_step(exact)
-            steps = max(steps, 1 if lenient else 0)
+            steps = max(steps, 1 if lenient or not self.config.stages else 0)
             if not steps and (index == last or not (index == first and is_under_way)):
                 empty.append(index)
             if steps and not (phases and phases[-1].replace(start=step + 1) == phase):
@@ -199,13 +199,13 @@ def replan(
     """Keep a timeline through `step`, and lay out the later steps from `config`.
 
     The config is a resolved one, except that its budget may be in tokens or epochs too. The budget
-    and each `until` count from step 0. Unless the config has `new_stages`, those before the stage
-    of `step` are over. Return the config with its budget in steps, and the new timeline.
+    and each `until` count from step 0. Unless the config has `new_stages`, those that end by
+    `step` stay as they are. Return the config with its budget in steps, and the new timeline.
     """
     _require_readable_lengths(config, timeline)
     layout = _Layout(config, measure_data(config, data).examples_for)
     timeline = timeline.with_sources(layout.examples(0).sources)
-    first = 0 if new_stages or not config.stages else timeline.phase(step).stage or 0
+    first = 0 if new_stages or not config.stages else timeline.phase(step + 1).stage or 0
     spent = sum(count * layout.step_cost(phase) for phase, count in timeline.spans(step))
     unit, budget = next(iter(config.train.budget.items()), ("steps", 0))
     if round(budget - spent, 6) <= 0:
