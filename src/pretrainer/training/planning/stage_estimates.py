@@ -5,7 +5,6 @@ from typing import Any
 
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.sampling.timeline import Phase
-from pretrainer.models.costs import Workload
 from pretrainer.training.planning.data_stats import saved_corpora
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.step_time import step_seconds
@@ -18,7 +17,10 @@ def _step_seconds(run: ResolvedRun, phase: Phase, gpus_per_node: int) -> float:
         length=run.step.length * scale,
         micro_batches=run.max_micro_batches(phase.start),
     )
-    work = Workload(*(count * scale for count in run.examples.work))
+    work = run.examples.work
+    work = work._replace(
+        tokens=phase.example_tokens, decoded=scale * work.decoded, scored=scale * work.scored
+    )
     return step_seconds(run.footprint, step, run.hardware, work, phase.batch_size, gpus_per_node)
 
 
