@@ -154,10 +154,12 @@ def warm_up() -> None:
         owner = pkgutil.resolve_name(owner)
         setattr(owner, name, observer.wrapped(phase, getattr(owner, name)))
 
-    def as_observed_rank(config: Any, callbacks: Any, rank_info: Any, *more: Any) -> Any:
+    def as_observed_rank(
+        config: Any, callbacks: Any, rank_info: Any, *more: Any, **named: Any
+    ) -> Any:
         _Observer.rank = rank_info.rank
         observer.tell("leave", "")
-        return as_rank(config, callbacks, rank_info, *more)
+        return as_rank(config, callbacks, rank_info, *more, **named)
 
     launch._train_in_process_group = as_observed_rank
     multiprocessing.util.spawnv_passfds = _fork_for_exec

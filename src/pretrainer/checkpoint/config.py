@@ -10,6 +10,9 @@ class CheckpointConfig(Section):
     """The steps between checkpoints. `auto` follows from the measured cost of a save."""
     keep: Count = 2
     """The number of most recent checkpoints to keep."""
+    keep_every: Count | None = None
+    """Every step that is a multiple of this is saved and never pruned, so that you can
+    [branch](branches.md) from it."""
     keep_weights: bool = False
     """Whether to keep the weights of every checkpoint, in `weights/`."""
     keep_best: bool | Auto = "auto"

@@ -102,7 +102,7 @@ def _shared_name(entry: Entry) -> str:
     return f"{entry['sha256']}.safetensors"
 
 
-def _locate(folder: Path, name: str, entry: Entry) -> Path:
+def locate_file(folder: Path, name: str, entry: Entry) -> Path:
     """Return the path of a checkpoint's file. A local copy may hold a shared file itself."""
     if not entry.get("shared"):
         return folder / name
@@ -115,12 +115,12 @@ def _locate(folder: Path, name: str, entry: Entry) -> Path:
 
 def tensor_files(folder: Path, kind: str, comm: Comm = SINGLE_PROCESS) -> list[Path]:
     entries = read_entries(folder, comm)
-    return [_locate(folder, name, x) for name, x in entries.items() if name.startswith(kind)]
+    return [locate_file(folder, name, x) for name, x in entries.items() if name.startswith(kind)]
 
 
 def _find_damage(folder: Path, name: str, entry: Entry, checksums: bool) -> str | None:
     """Describe how a file differs from its manifest entry, or return None if it is intact."""
-    path = _locate(folder, name, entry)
+    path = locate_file(folder, name, entry)
     size = storage.file_size(path)
     if size is None and entry.get("shared"):
         return (
@@ -167,7 +167,7 @@ def fetch_weights(folder: Path) -> Path:
         return folder
     verify(folder, weights_only=True, checksums=False)
     files = {
-        name: _locate(folder, name, entry)
+        name: locate_file(folder, name, entry)
         for name, entry in read_entries(folder).items()
         if not name.startswith(OPTIMIZER)
     }
@@ -290,7 +290,7 @@ class Checkpoints:
             if self.remote and name.startswith(FROZEN):
                 entry = entry | {"shared": True}
             if self.remote:
-                storage.upload(path, _locate(folder, name, entry))
+                storage.upload(path, locate_file(folder, name, entry))
             else:
                 fsync(path)
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -306,7 +306,7 @@ class Checkpoints:
         """Return the file `name` of a saved step, if a later checkpoint can reuse it."""
         if self.remote and not entry.get("shared"):
             return None
-        path = _locate(self.path(step), name, entry)
+        path = locate_file(self.path(step), name, entry)
         return path if storage.file_size(path) == entry["size"] else None
 
     def _reuse(self, source: Path, entry: Entry, target: Path) -> Entry:
@@ -323,6 +323,7 @@ class Checkpoints:
         comm: Comm,
         best: int = 0,
         reused: Mapping[str, tuple[Path, Entry]] | None = None,
+        keep_every: int | None = None,
     ) -> dict[str, Entry]:
         """Let each rank `write` its files, publish them as one, and only then delete the oldest.
 
@@ -343,7 +344,7 @@ class Checkpoints:
             self._require_owner()
             self._write_files(write_manifest, folder, comm.rank)
             publishing.close()
-            self.prune(keep, best)
+            self.prune(keep, best, keep_every)
 
         with storage.translate_errors(self.folder), ExitStack() as publishing:
             _run_on_all_ranks(self._require_owner, comm)
@@ -356,10 +357,11 @@ class Checkpoints:
             _run_on_all_ranks(lambda: complete() if comm.is_main else None, comm)
         return files
 
-    def prune(self, keep: int, best: int = 0) -> None:
-        """Delete all checkpoints but the newest `keep` and the one of step `best`."""
+    def prune(self, keep: int, best: int = 0, keep_every: int | None = None) -> None:
+        """Delete all checkpoints but the newest `keep`, `best` and multiples of `keep_every`."""
         for old in set(self.steps()[:-keep]) - {best}:
-            self._remove(self.path(old))
+            if not keep_every or old % keep_every:
+                self._remove(self.path(old))
         self._prune_shared()
 
     def _prune_shared(self) -> None:
@@ -387,5 +389,5 @@ def link_weights(checkpoint: Path, folder: Path) -> Path:
         entries = read_entries(checkpoint) if is_checkpoint(checkpoint) else {}  # or a model folder
         for name, entry in entries.items():
             if entry.get("shared") and not (temporary / name).exists():
-                link_or_copy(_locate(checkpoint, name, entry), temporary / name)
+                link_or_copy(locate_file(checkpoint, name, entry), temporary / name)
     return folder

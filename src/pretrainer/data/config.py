@@ -210,6 +210,9 @@ class DataConfig(Reading, Folds):
     `data.seq_len`. `auto` skips a few, and refuses a corpus that has many."""
     shuffle: bool = True
     """Whether to shuffle the examples. `false` reads each corpus in file order."""
+    keep_split: bool = False
+    """Whether `data.train` still leaves out its own validation records, although `data.valid` is
+    given. A [branch](branches.md#other-data) that adds `data.valid` sets it."""
     workers: Whole | Auto = "auto"
     """The number of data loader processes (`num_workers` in PyTorch)."""
 

@@ -95,8 +95,14 @@ def exported_step(folder: Path, key: str = "last_step", thorough: bool = False) 
     return metadata["training"].get(key, metadata["training"].get("step")) if intact else None
 
 
-def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:
-    """Summarise a run's config for the exported model. The summary holds no local paths."""
+def _describe_ancestor(ancestor: Mapping[str, Any]) -> dict[str, Any]:
+    names = [public_name(corpus["path"]) for corpus in ancestor["config"]["data"]["train"]]
+    return {"name": public_name(ancestor["run"]), "step": ancestor["step"], "data": names}
+
+
+def describe_training(run: Mapping[str, Any], step: int, tokens: int) -> dict[str, Any]:
+    """Summarise a run.json for the exported model. The summary holds no local paths."""
+    config = run["config"]
     model = config["model"]
     corpora = config["data"]["train"]
     objective = config["objective"]
@@ -112,6 +118,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
         "tokens": tokens,
         "base": model["path"] and public_model_name(model["path"]),
         **({"teacher": public_model_name(objective["teacher"])} if has_teacher else {}),
+        "ancestors": list(map(_describe_ancestor, run.get("ancestors", ()))),
         "data": [
             {"name": public_name(corpus["path"]), "weight": corpus.get("weight")}
             for corpus in corpora

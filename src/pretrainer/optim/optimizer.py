@@ -233,7 +233,9 @@ class Optimizer:
             for key, shape in shapes.items()
             if "/" not in key or key.partition("/")[0] in self.parameters  # else another stage's
         }
-        self.loss_scale = state.pop("loss_scale")
+        loss_scale = state.pop("loss_scale")
+        if self._scales_loss:  # a branch may have left fp16
+            self.loss_scale = loss_scale
         self._clean_steps = state.pop("clean_steps")
         for key, value in state.items():
             name, state_name = key.split("/")

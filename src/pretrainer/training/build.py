@@ -191,7 +191,7 @@ def build_components(
     if run.config.train.fp8:  # these fail before any weight is drawn or read
         float8.require_device(run.config.train, run.hardware.device, precision)
         float8.choose_layers(run)
-    require_disk_space(run, run_dir, comm)
+    require_disk_space(run, run_dir, previous.step, comm)
     inheritance = _load_inheritance(data, previous, comm)
     suite_runner = SuiteRunner(run, data.processor, inheritance, comm)
     with comm.extend_timeout(CONNECT_TIMEOUT):
@@ -263,7 +263,7 @@ def prepare_run_dir(
     run_dir.write(manifest)
     with storage.translate_errors(run_dir.home):
         run_dir.checkpoints.set_aside_after(step)
-        run_dir.checkpoints.prune(config.keep, state.best_step)
+        run_dir.checkpoints.prune(config.keep, state.best_step, config.keep_every)
     if step and config.keep_weights:  # the last job may have been killed just before it did this
         run_dir.keep_weights(step, replace=False)
     if step == run.steps:

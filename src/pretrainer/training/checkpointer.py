@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ from pretrainer.checkpoint.interval import SaveInterval
 from pretrainer.checkpoint.sharded import StoredShards, save_shards
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import write_versioned
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.objectives.base import Objective
 from pretrainer.optim.optimizer import Optimizer
@@ -122,6 +121,9 @@ class Checkpointer:
 
     def is_due(self, step: int) -> bool:
         """Return whether to save after `step`. Every rank must ask this for every step."""
+        keep_every = self._run.config.checkpoint.keep_every
+        if keep_every and step % keep_every == 0:
+            return True
         if self._interval:
             return self._interval.is_due(step, math.inf if self.is_writing else self._write_seconds)
         return step % self._run.checkpoint_every == 0
@@ -218,7 +220,7 @@ class Checkpointer:
             for name, value in snapshot.fingerprints.items():
                 entries[name]["fingerprint"] = value
             if comm.is_main:
-                write_versioned(folder / store.STATE, "state", store.VERSION, asdict(state))
+                state.write(folder)
                 write_manifest(folder, manifest)
                 self._write_extras(folder)
                 run_dir.publish_logs()  # so that a checkpoint is never ahead of the log
@@ -227,7 +229,13 @@ class Checkpointer:
         best_step = state.best_step if self._run.validation.keep_best else 0
         try:
             self._saved_entries = run_dir.checkpoints.save(
-                state.step, write_files, config.keep, comm, best_step, snapshot.reused
+                state.step,
+                write_files,
+                config.keep,
+                comm,
+                best_step,
+                snapshot.reused,
+                config.keep_every,
             )
         except OSError as error:
             last_step = self._saved_step

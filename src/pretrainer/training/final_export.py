@@ -32,7 +32,7 @@ def rehearse_export(
     run: ResolvedRun, processor: Processor, inheritance: Inheritance, manifest: RunManifest
 ) -> None:
     """Raise now any error that the export would raise after the last step."""
-    metadata = describe_training(manifest.config, 0, 0)
+    metadata = describe_training(manifest.model_dump(), 0, 0)
     dtype = DTYPES[export_dtype(run, inheritance)]
     inheritance = inheritance.after_training(run.arch.merged, metadata)
     dry_run_export(run.arch.merged, processor, metadata, inheritance, dtype, manifest.checkpointed)

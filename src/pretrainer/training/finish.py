@@ -24,6 +24,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.tasks.base import Task
 from pretrainer.tasks.data.dataset import TaskDataset
+from pretrainer.training.branch.summary import parent_summary
 from pretrainer.training.build import Components
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.callbacks.hub_uploader import push_model
@@ -70,6 +71,7 @@ def _summarize(
         "seconds_waiting_for_data": trainer.loader.seconds_waited,
         "ranks": trainer.comm.size,
         "resumed_from": components.resumed_from,
+        "parent": parent_summary(manifest),
         "parameters": trainer.parallel_model.num_parameters,
         "skipped": components.data.summary()["skipped"] + components.too_long["skipped"],
         "truncated": components.too_long["truncated"],
@@ -174,7 +176,7 @@ def finish_run(
         if comm.is_main and _exports(trainer, outcome):
             step = outcome.weights_step
             tokens = state.tokens if step == state.step else state.best_tokens
-            metadata = describe_training(manifest.config, step, tokens)
+            metadata = describe_training(manifest.model_dump(), step, tokens)
             metadata |= {"valid": outcome.metrics, "last_step": state.step}
             weights = _final_weights(trainer, step, run_dir)
             export_run(run, weights, data.processor, components.inheritance, metadata, run_dir)

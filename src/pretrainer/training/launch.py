@@ -12,6 +12,7 @@ from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.parallel.launchers import RankInfo, find_rank_info, report_error_once
 from pretrainer.training import preflight
+from pretrainer.training.branch.request import Branch
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
@@ -38,6 +39,7 @@ def _train_in_process_group(
     rank_info: RankInfo,
     report_error: Callable[[Any], None],
     listener: int | None = None,
+    branch: Branch | None = None,
 ) -> dict[str, Any]:
     """Join the other ranks and train. `listener` is the rendezvous socket, if one is open."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or c10d logs every closed connection
@@ -52,15 +54,19 @@ def _train_in_process_group(
         process_group(rank_info, device, timeout, report_error, listener, dumps) as comm,
         muted(rank_info.rank > 0),
     ):
-        return train_rank(config, comm, callbacks)
+        return train_rank(config, comm, callbacks, branch)
 
 
-def _child_main(code: UserCode, settings: dict[str, Any], *args: Any) -> dict[str, Any]:
+def _child_main(
+    code: UserCode, settings: dict[str, Any], branch: Branch | None, *args: Any
+) -> dict[str, Any]:
     code.register()
-    return _train_in_process_group(Config.parse(settings), *args)
+    return _train_in_process_group(Config.parse(settings), *args, branch=branch)
 
 
-def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any]:
+def _spawn_ranks(
+    config: Config, callbacks: Sequence[Callback], branch: Branch | None
+) -> dict[str, Any]:
     from pretrainer.parallel.spawn import run_ranks
 
     count = config.parallel.processes
@@ -74,7 +80,7 @@ def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any
             )
     code = UserCode.used_by([config])
     needs_main = callbacks_need_main(callbacks, "parallel.processes") or "__main__" in code.imports
-    work = partial(_child_main, code, config.plain(), callbacks)
+    work = partial(_child_main, code, config.plain(), branch, callbacks)
     return run_ranks(work, count, PRELOAD, needs_main=needs_main)
 
 
@@ -84,23 +90,27 @@ def print_error(error: PretrainerError) -> None:
         notice(f"Error: {error}")
 
 
-def check_before_launch(config: Config, world_size: int) -> None:
+def check_before_launch(config: Config, world_size: int, is_branch: bool = False) -> None:
     """Raise for the mistakes in a config that show without its data and without torch."""
-    parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
+    new = not (is_branch or may_hold_run(str(config.out)))
+    parallel_checks.check_config(config, world_size, new=new)
     check_cuda_graphs(config, build_parallel_dims(config.parallel, world_size))
     preflight.require_extras(config)
 
 
-def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+def launch(
+    config: Config, callbacks: Sequence[Callback] = (), branch: Branch | None = None
+) -> dict[str, Any]:
     """Call `train_rank` on every rank of the run, and return its result."""
     rank_info = find_rank_info()
     world_size = rank_info.size if rank_info else config.parallel.processes
     with report_error_once():
         preflight.require_callbacks(callbacks)
-        check_before_launch(config, world_size)
+        check_before_launch(config, world_size, is_branch=branch is not None)
     # Offloading uses FSDP, which needs a process group even in a single process.
     if rank_info or (world_size == 1 and config.parallel.offload):
-        return _train_in_process_group(config, callbacks, rank_info or RankInfo(), print_error)
+        rank_info = rank_info or RankInfo()
+        return _train_in_process_group(config, callbacks, rank_info, print_error, branch=branch)
     if world_size > 1:
-        return _spawn_ranks(config, callbacks)
-    return train_rank(config, SINGLE_PROCESS, callbacks)
+        return _spawn_ranks(config, callbacks, branch)
+    return train_rank(config, SINGLE_PROCESS, callbacks, branch)

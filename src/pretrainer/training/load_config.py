@@ -58,10 +58,10 @@ def is_override(source: object) -> bool:
     return not os.path.exists(source)
 
 
-def load_config(
-    source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
-) -> Config:
-    """Build a config from `source` and `key=value` overrides. `data` requires `data.train`."""
+def read_settings(
+    source: ConfigSource, overrides: Sequence[str], must_exist: bool = True
+) -> dict[str, Any]:
+    """Return the nested settings of `source` and `key=value` overrides, without any defaults."""
     settings: dict[str, Any] = {}
     if is_override(source):
         overrides = [str(source), *overrides]
@@ -70,7 +70,7 @@ def load_config(
     elif source is not None:
         if isinstance(source, Config):  # its defaults must not override a Trainer run's arguments
             source = source.model_dump(mode="json", exclude_unset=True)
-        settings = store_objects(from_mapping(source), must_exist=data)
+        settings = store_objects(from_mapping(source), must_exist)
     changes = [parse_override(override) for override in overrides]
     for data_key in ("data.train", "data.valid"):
         if len({str(value) for key, value in changes if key == data_key}) > 1:
@@ -79,6 +79,14 @@ def load_config(
         changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
     for key, value in changes:
         assign(settings, key, value)
+    return settings
+
+
+def load_config(
+    source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
+) -> Config:
+    """Build a config from `source` and `key=value` overrides. `data` requires `data.train`."""
+    settings = read_settings(source, overrides, must_exist=data)
     config = Config.parse(settings)
     if config.out and not is_remote(config.out):
         restore_objects(settings, user_path(config.out))

@@ -1,13 +1,13 @@
 """The trainer's counters, which each checkpoint stores as state.json."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import read_versioned
+from pretrainer.core.files import read_versioned, write_versioned
 from pretrainer.evaluation.config import lower_is_better
 from pretrainer.training.planning.resolved_run import ResolvedRun, ValidationSettings
 
@@ -38,6 +38,14 @@ class TrainerState:
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
         return cls(**read_versioned(checkpoint / store.STATE, "state", store.VERSION))
+
+    def write(self, checkpoint: Path) -> None:
+        write_versioned(checkpoint / store.STATE, "state", store.VERSION, asdict(self))
+
+    def forget_best(self) -> None:
+        """Start the search for the best step, and the count towards `patience`, afresh."""
+        self.best_step = self.best_tokens = self.stale = 0
+        self.best_value = None
 
     def track_best(self, settings: ValidationSettings) -> None:
         """Forget the best value if it was measured with another metric or amount of data."""

@@ -14,7 +14,8 @@ Metrics = Mapping[str, Any]
 
 def baseline_step(state: TrainerState, manifest: RunManifest) -> int:
     """Return the step from which the run trains on its own, and at which it is first validated."""
-    return state.first_step
+    changed_at = [ancestor.step for ancestor in manifest.ancestors if ancestor.changes]
+    return max(changed_at, default=state.first_step)
 
 
 def _coverage(metrics: Metrics) -> object:

@@ -220,7 +220,7 @@ def find_base_model(source: PretrainedSource) -> str | None:
 def _from_checkpoint(name: str, folder: Path) -> PretrainedSource:
     run = store.read_run_json(folder)
     state = read_versioned(folder / store.STATE, "state", store.VERSION)
-    training = describe_training(run["config"], state["step"], state["tokens"])
+    training = describe_training(run, state["step"], state["tokens"])
     arch = Architecture.parse(run["architecture"])
     dtype = "fp32" if arch.finetuning.lora else arch.frozen_dtype  # adapters are merged in fp32
     return PretrainedSource(name, folder, arch.merged, None, True, training, arch, dtype=dtype)

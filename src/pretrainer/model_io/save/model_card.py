@@ -178,6 +178,11 @@ def _corpus_shares(
 
 def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
     rows = {"Continued from": training.get("base"), "Distilled from": training.get("teacher")}
+    if ancestors := training.get("ancestors"):
+        rows["Branched from"] = f"{ancestors[-1]['name']}, step {ancestors[-1]['step']:,}"
+        current = {corpus["name"] for corpus in training["data"]}
+        earlier = (name for x in ancestors for name in x["data"] if name not in current)
+        rows["Earlier data"] = ", ".join(dict.fromkeys(earlier)) or None
     if "step" in training:
         rows["Objective"] = training["objective"]["name"]
         rows["Training"] = f"{training['tokens']:,} tokens in {training['step']:,} steps"

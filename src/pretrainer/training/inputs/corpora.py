@@ -57,6 +57,7 @@ class PreparedData:
     train: list[PreparedCorpus]
     valid: list[PreparedCorpus]
     teacher: TeacherSource | None = None
+    scores_slices: bool = True  # whether the records that `train` holds out are validated on
 
     @property
     def datasets(self) -> list[TokenizedDataset]:
@@ -71,7 +72,9 @@ class PreparedData:
 
     def validation_sources(self, objective: Objective) -> dict[str, TokenizedDataset]:
         """Return by name the validation datasets that give the objective at least one example."""
-        parts = [(x, x.main) for x in self.valid] + [(x, x.held_out) for x in self.train]
+        parts = [(x, x.main) for x in self.valid]
+        if self.scores_slices:
+            parts += [(x, x.held_out) for x in self.train]
         parts = [(x, part) for x, part in parts if part.tokens]
         names = source_names([corpus.corpus_files for corpus, _ in parts])
         return {
@@ -235,20 +238,20 @@ def locate_data(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     if config.data.exclude and not any(files.excluded for files in (*train, *valid)):
         warn("data.exclude matches no file.")
     bundled: list[list[CorpusFiles]] = [[] for _ in train]  # each corpus's own validation data
-    if valid:
-        for files in train:
-            _exclude_validation_files(valid, files)
-    else:
+    splits_itself = not config.data.valid or config.data.keep_split
+    for files in train:
+        _exclude_validation_files(valid, files)
+    if splits_itself:
         bundled = [_own_validation(files, layout) for files in train]
-        valid = [files for own in bundled for files in own]
+    unseen = [*valid, *(files for own in bundled for files in own)]
     texts = [files for files in train if not isinstance(files, TokenCorpus)]
     tests = [test for files in texts if (test := find_test_split(files, layout))]
     # Under data version 1, one folder's validation files served all the corpora of a task.
     serves_all = config.data.version == 1 and any(x.other_splits for own in bundled for x in own)
     for files, held_out in zip(train, bundled, strict=True):
-        files.holds_out = not (config.data.valid or held_out or serves_all)
-        files.validation = (*valid, *tests)
-    return train, valid
+        files.holds_out = splits_itself and not (held_out or serves_all)
+        files.validation = (*unseen, *tests)
+    return train, valid or unseen
 
 
 def _prepare_training_data(
@@ -325,9 +328,9 @@ def prepare_data(
     tokenize = tokenize or partial(prepare_corpus, device=config.train.device)
     with Workers(config.engine, on_slow) as workers:
         prepare = partial(tokenize, processor=processor, layout=layout, workers=workers)
-        data = PreparedData(
-            processor, base, *_prepare_all(train, valid, processor, layout, prepare), teacher
-        )
+        trained, held_out = _prepare_all(train, valid, processor, layout, prepare)
+    scores_slices = not (config.data.valid and config.data.keep_split)
+    data = PreparedData(processor, base, trained, held_out, teacher, scores_slices)
     if not quiet:
         for corpus in data.train:
             corpus.print_summary()

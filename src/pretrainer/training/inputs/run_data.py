@@ -27,7 +27,7 @@ def _warn_of_idle_gpus(config: Config, seconds: float) -> None:
         )
 
 
-def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
+def _load_on_main_rank(config: Config, previous: PreviousRun, may_differ: bool) -> PreparedData:
     """Prepare the data. On a resume, check that nothing that affects the result has changed."""
     if tasks := config.validation.tasks:  # a mistake in them shows before the data is tokenized
         with muted(True):
@@ -41,17 +41,20 @@ def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
     data = prepare_data(
         previous.manifest.pin_base_model(config), processor, resumed=True, on_slow=on_slow
     )
-    previous.manifest.require_same_data(config, data)
+    if not may_differ:
+        previous.manifest.require_same_data(config, data)
     return data
 
 
-def load_run_data(config: Config, previous: PreviousRun, comm: Comm) -> PreparedData:
+def load_run_data(
+    config: Config, previous: PreviousRun, comm: Comm, may_differ: bool = False
+) -> PreparedData:
     """Prepare the data on rank 0, and then on the other ranks with rank 0's processor.
 
     The other ranks find the tokens in the cache. If a machine has a cache of its own, one of its
-    ranks tokenizes the data again.
+    ranks tokenizes the data again. A new branch's data `may_differ` from its checkpoint's.
     """
-    data = _load_on_main_rank(config, previous) if comm.is_main else None
+    data = _load_on_main_rank(config, previous, may_differ) if comm.is_main else None
     if data and comm.size == 1:
         return data
     files = data.processor.files if data else {}

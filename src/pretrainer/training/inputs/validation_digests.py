@@ -35,7 +35,7 @@ def _text_key(corpus: PreparedCorpus, is_slice: bool) -> list[object]:
 
 
 def describe_validation(config: Config, data: PreparedData) -> ValidationDigests:
-    sliced = [corpus for corpus in data.train if corpus.held_out.tokens]
+    sliced = [corpus for corpus in data.train if data.scores_slices and corpus.held_out.tokens]
     corpora = [*data.valid, *sliced]
     datasets = [corpus.main for corpus in data.valid] + [corpus.held_out for corpus in sliced]
     tokens = value_digest(sorted(dataset.fingerprint for dataset in datasets))

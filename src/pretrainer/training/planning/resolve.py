@@ -161,11 +161,8 @@ def _extend(
 ) -> Plan:
     """Give a resumed run the new `budget` of `train.extend`, which counts from step 0."""
     keys = {key: getattr(budget, key) for key in BUDGETS}
-    if budget.minutes:  # at the speed so far, in tokens
-        first, now = (plan.timeline.tokens(step) for step in (state.first_step, state.step))
-        tokens = first + (now - first) * 60 * budget.minutes / state.seconds
-        keys |= {"minutes": None, "tokens": max(1, round(tokens))}
     config = plan.config.replace(train=plan.config.train.replace(**keys))
+    config = stages.with_minutes_as_tokens(config, plan.timeline, state)
     config = stages.with_requested_ends(config, Config.parse(manifest.requested))
     try:
         config, timeline = stages.replan(config, data, plan.timeline, state.step)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.data_stats import ExampleStats, measure_data
 from pretrainer.training.stages import Stage, nearest_step, no_steps_error
+
+if TYPE_CHECKING:
+    from pretrainer.training.state import TrainerState
 
 ExamplesFor = Callable[[Config], ExampleStats]
 
@@ -230,3 +234,12 @@ def with_requested_ends(config: Config, requested: Config) -> Config:
         return config
     pairs = zip(config.stages, requested.stages or (), strict=True)
     return config.replace(stages=tuple(stage.replace(until=x.until) for stage, x in pairs))
+
+
+def with_minutes_as_tokens(config: Config, timeline: Timeline, state: "TrainerState") -> Config:
+    """Convert a new budget in minutes to tokens, at the speed that the run has had so far."""
+    if not (minutes := config.train.minutes):
+        return config
+    first, now = (timeline.tokens(step) for step in (state.first_step, state.step))
+    tokens = first + (now - first) * 60 * minutes / state.seconds
+    return config.replace(train=config.train.replace(minutes=None, tokens=max(1, round(tokens))))

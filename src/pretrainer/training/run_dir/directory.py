@@ -35,6 +35,7 @@ from pretrainer.training.run_dir.lease import Lease, holder_id
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.run_dir.previous import PreviousRun
 
+METRICS = "metrics.jsonl"
 MAX_NFS_DELAY = 65.0  # seconds for which NFS may hide a new file from other machines
 # The trackers' files that are read later. W&B sends everything else to its own server.
 TRACKER_FILES = ("tensorboard/events.*", "wandb/offline-run-*/*.wandb")
@@ -67,7 +68,7 @@ class RunDir:
             self.path = cache_folder("runs") / value_digest(str(self.home)) / self.home.name
             use_entry(self.path.parent, f"training into {self.home}")
         self.checkpoints = store.Checkpoints(self.home, self.require_owner)
-        self.metrics = self.path / "metrics.jsonl"
+        self.metrics = self.path / METRICS
         self.model = self.home / "model"
         self.weights = self.path / "weights"
         self._lease: Lease | None = None
@@ -157,7 +158,8 @@ class RunDir:
                     self._require_shared(comm)
             yield
 
-    def _find_manifest(self, step: int) -> RunManifest | None:
+    def find_manifest(self, step: int) -> RunManifest | None:
+        """Read run.json, or else the copy in the checkpoint of `step`. A new folder has none."""
         try:
             manifest = read_manifest(self.home)
         except DamagedFile as damage:
@@ -178,7 +180,7 @@ class RunDir:
         """Find the run that the folder holds, if any, and its newest intact checkpoint."""
 
         def manifest_json() -> object:
-            manifest = self._find_manifest(step)
+            manifest = self.find_manifest(step)
             return manifest and manifest.model_dump(mode="json")
 
         with storage.translate_errors(self.home):

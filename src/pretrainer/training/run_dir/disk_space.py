@@ -24,7 +24,7 @@ def _frozen_bytes(footprint: Footprint) -> float:
     return max(0, footprint.checkpoint - trained)
 
 
-def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
+def _require_room_in_out(run: ResolvedRun, run_dir: RunDir, step: int) -> None:
     """Check the run's disk, on which the checkpoints share their frozen weights by hard links."""
     checkpoints = run_dir.checkpoints
     steps = checkpoints.steps()
@@ -39,11 +39,16 @@ def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
             f"out: {run_dir.path} has {byte_size(free)} free, and one checkpoint needs "
             f"{byte_size(shared + each)}. Free some space, or name a folder on another disk."
         )
-    peak = shared + each * (run.config.checkpoint.keep + 1 - len(steps))
+    config = run.config.checkpoint
+    more = config.keep + 1 - len(steps)
+    if every := config.keep_every:
+        more += run.steps // every - step // every + sum(x % every == 0 for x in steps)
+    peak = shared + each * more
     if free < peak:
         warn(
             f"checkpoints will need up to {byte_size(peak)}, and {run_dir.path} has "
-            f"{byte_size(free)} free. Free some space, or lower checkpoint.keep."
+            f"{byte_size(free)} free. Free some space, or "
+            f"{'raise checkpoint.keep_every' if every else 'lower checkpoint.keep'}."
         )
 
 
@@ -72,8 +77,9 @@ def _require_room_for_staging(run: ResolvedRun, run_dir: RunDir, comm: Comm) -> 
         )
 
 
-def require_disk_space(run: ResolvedRun, run_dir: RunDir, comm: Comm) -> None:
+def require_disk_space(run: ResolvedRun, run_dir: RunDir, step: int, comm: Comm) -> None:
+    """Raise if a disk has no room for the run, which starts after `step`."""
     if run_dir.remote:
         _require_room_for_staging(run, run_dir, comm)
     elif comm.is_main:
-        _require_room_in_out(run, run_dir)
+        _require_room_in_out(run, run_dir, step)

@@ -1,6 +1,7 @@
 """A run's manifest, run.json, and the checks that a config and its data may resume the run."""
 
 import json
+import shlex
 from typing import Any
 
 from pydantic import field_validator
@@ -17,6 +18,7 @@ from pretrainer.optim.lr_phases import LrPhase
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.inputs.validation_digests import ValidationDigests
+from pretrainer.training.run_dir.ancestor import Ancestor
 from pretrainer.training.stages import describe_change
 
 # The prefixes of the keys that may change on a resume. Where and how files are read may change
@@ -31,8 +33,13 @@ MAY_CHANGE = (
     *("train.micro_batch_size", "train.activation_checkpointing", "train.fp8", "train.cuda_graphs"),
     *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
+# The prefixes of the further keys that a branch may change, and the exceptions among them.
+BRANCH_MAY_CHANGE = (
+    *("optim.", "stages", "train.batch_size", "train.precision", "data.seq_len", "data.keep_split"),
+)
+_DECIDE_OPTIMIZER_STATE = ("optim.name", "optim.correct_bias")
 # Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
-_SPEED_KEYS = (
+SPEED_KEYS = (
     *("train.compile", "train.micro_batch_size", "train.activation_checkpointing"),
     *("parallel.keep_gathered", "parallel.defer_reduce"),
 )
@@ -42,6 +49,15 @@ _CHANGED_MODEL = (
     "`train OUT`)"
 )
 _FIX = "Undo the change, or name a new `out` to start another run."
+
+
+def branch_may_change(key: str) -> bool:
+    return key.startswith(BRANCH_MAY_CHANGE) and key not in _DECIDE_OPTIMIZER_STATE
+
+
+def _fix_or_branch(config: Config) -> str:
+    command = f"pretrainer branch {shlex.quote(str(config.out))} NEW_OUT KEY=VALUE"
+    return f"{_FIX} To train on with the change, use `{command}`."
 
 
 def describe_data(data: PreparedData) -> dict[str, list[dict[str, Any]]]:
@@ -85,11 +101,17 @@ class RunManifest(Section):
     base_step: int | None = None  # the training step of `model.path`, if Pretrainer trained it
     timeline: Timeline | None = None  # without one, the config's settings hold for every step
     lr_phases: tuple[LrPhase, ...] = ()  # empty unless an extension or a branch changed the curve
+    ancestors: tuple[Ancestor, ...] = ()  # of a branch, oldest first
 
     @field_validator("requested", "config")
     @classmethod
     def _without_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_url_secrets(values)
+
+    @property
+    def parent(self) -> Ancestor | None:
+        """The run that this one is a branch of."""
+        return self.ancestors[-1] if self.ancestors else None
 
     @property
     def lr_history(self) -> tuple[LrPhase, ...]:
@@ -104,8 +126,11 @@ class RunManifest(Section):
         known = (Config.parse(self.requested), Config.parse(self.config))
         return config.train.budget in [other.train.budget for other in known]
 
-    def differences(self, config: Config) -> list[str]:
-        """Describe each key that would change the result, unless it is as requested or resolved."""
+    def changed_keys(self, config: Config) -> dict[str, str]:
+        """Say how each key that affects the result has changed, apart from the budget.
+
+        A key is unchanged if it is as requested or as resolved.
+        """
         # The stored configs are parsed again, so that keys added since appear with their defaults.
         requested = flatten(Config.parse(self.requested).plain())
         resolved = flatten(Config.parse(self.config).plain())
@@ -114,19 +139,24 @@ class RunManifest(Section):
         if resolved["data.version"] == 1:  # which always truncates
             requested["data.long_records"] = "truncate"
         now = flatten(without_url_secrets(config.plain()))
-        changes = []
+        changes = {}
         for key in sorted(now.keys() | requested.keys()):
             if key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS):
                 continue
             if is_same_object(now.get(key), resolved.get(key)):
                 continue
             if is_reference(now.get(key)) and is_reference(resolved.get(key)):
-                changes.append(f"{key} {_CHANGED_MODEL if key == 'model.path' else _CHANGED}")
+                changes[key] = f"{key} {_CHANGED_MODEL if key == 'model.path' else _CHANGED}"
             elif key == "stages" and now[key] not in (requested[key], resolved[key]):
-                changes.append(describe_change(now[key], requested[key], resolved[key]))
+                changes[key] = describe_change(now[key], requested[key], resolved[key])
             elif now.get(key) not in (requested.get(key), resolved.get(key)):
                 old, new = _format(resolved.get(key)), _format(now.get(key))
-                changes.append(f"{key} was {old} and is {new}")
+                changes[key] = f"{key} was {old} and is {new}"
+        return changes
+
+    def differences(self, config: Config) -> list[str]:
+        """Describe each change that keeps `config` from resuming the run."""
+        changes = list(self.changed_keys(config).values())
         if not config.train.extend and not self.same_budget(config):
             old = _format_budget(Config.parse(self.requested).train.budget)
             new = _format_budget(config.train.budget)
@@ -151,8 +181,10 @@ class RunManifest(Section):
 
     def require_same_config(self, config: Config) -> None:
         if changes := self.differences(config):
+            can_branch = all(map(branch_may_change, self.changed_keys(config)))
+            fix = _fix_or_branch(config) if can_branch else _FIX
             raise UserError(
-                f"{config.out} holds a run with another config: {'; '.join(changes)}. {_FIX}"
+                f"{config.out} holds a run with another config: {'; '.join(changes)}. {fix}"
             )
 
     def _changed_reading(self, config: Config) -> list[str]:
@@ -160,19 +192,23 @@ class RunManifest(Section):
         changed = [key for key in now if was[key] != now[key]]
         return [f"data.{key} was {_format(was[key])} and is {_format(now[key])}" for key in changed]
 
-    def require_same_data(self, config: Config, data: PreparedData) -> None:
-        now = describe_data(data)
-        if now.get("teacher") != self.data.get("teacher"):
+    def require_same_teacher(self, config: Config, data: PreparedData) -> None:
+        if describe_data(data).get("teacher") != self.data.get("teacher"):
             raise UserError(
                 f"objective.teacher: {config.objective.teacher_name} has other weights or another "
                 f"config than the teacher that the run in {config.out} began with. Name that one, "
                 "or a new `out` to start another run."
             )
+
+    def require_same_data(self, config: Config, data: PreparedData, fix: str | None = None) -> None:
+        self.require_same_teacher(config, data)
+        now = describe_data(data)
+        fix = _fix_or_branch(config) if fix is None else fix
         for split in ("valid", "train"):
             if len(now[split]) != len(self.data[split]):
                 raise UserError(
                     f"data.{split}: the run in {config.out} had {len(self.data[split])} entries "
-                    f"here, not {len(now[split])}. {_FIX}"
+                    f"here, not {len(now[split])}. {fix}"
                 )
             for corpus, old, new in zip(
                 getattr(data, split), self.data[split], now[split], strict=True
@@ -181,19 +217,19 @@ class RunManifest(Section):
                 if old["weight"] != new["weight"]:
                     raise UserError(
                         f"data.{split}: the weight of {name} was {_format(old['weight'])} and is "
-                        f"{_format(new['weight'])}. {_FIX}"
+                        f"{_format(new['weight'])}. {fix}"
                     )
                 if old != new and (keys := self._changed_reading(config)):
                     raise UserError(
                         f"{'; '.join(keys)}, so {name} gives other records than when the run in "
-                        f"{config.out} began. {_FIX}"
+                        f"{config.out} began. {fix}"
                     )
                 if old != new:
                     raise UserError(
                         f"data.{split}: the text of {name} has changed since the run in "
                         f"{config.out} began ({old['records']:,} records and "
                         f"{old['tokens']:,} tokens then, "
-                        f"{new['records']:,} and {new['tokens']:,} now). {_FIX}"
+                        f"{new['records']:,} and {new['tokens']:,} now). {fix}"
                     )
 
     @property
@@ -212,7 +248,7 @@ class RunManifest(Section):
                     key: value
                     for key, value in section
                     if f"{name}.{key}".startswith(MAY_CHANGE)
-                    and not (same_speed and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
+                    and not (same_speed and f"{name}.{key}" in SPEED_KEYS and value == "auto")
                 }
                 resumed = resumed.replace(**{name: getattr(resumed, name).replace(**changes)})
             elif name == "objective" and section.teacher_name:

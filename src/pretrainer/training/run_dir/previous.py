@@ -43,6 +43,7 @@ class PreviousRun:
     manifest: RunManifest | None
     step: int  # of the newest intact checkpoint, or 0 if there is none
     checkpoint: Path  # the folder of that checkpoint
+    borrowed: bool = False  # whether that is a new branch's copy of its parent's, not yet its own
 
     @property
     def resumes(self) -> bool:
@@ -99,8 +100,9 @@ class PreviousRun:
             device=run.device_label,
             matmul=run.backends.matmul,
             native=run.backends.native,
-            checkpointed=self.resumes,
+            checkpointed=self.resumes and not self.borrowed,
             base_step=data.base.training.get("step") if data.base else base_step,
             timeline=run.timeline,
             lr_phases=run.plan.lr_phases,
+            ancestors=old.ancestors if old else (),
         )

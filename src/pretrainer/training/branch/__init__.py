@@ -1,0 +1,1 @@
+"""Starts a new run from another run's checkpoint. `start.py` has the order of the steps."""
