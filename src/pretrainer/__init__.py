@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pretrainer.api.branch import branch
     from pretrainer.api.cache import list_cache, prune_cache
     from pretrainer.api.checkpoints import average, convert, export, inspect, push, replace_pickles
     from pretrainer.api.comparison import compare
@@ -41,6 +42,7 @@ __all__ = [
     "UserError",
     "adapt_vocabulary",
     "average",
+    "branch",
     "build_vocabulary",
     "chat",
     "compare",
@@ -77,6 +79,7 @@ __all__ = [
     "write_vectors",
 ]
 _MODULES = {
+    "api.branch": "branch",
     "api.cache": "list_cache prune_cache",
     "api.checkpoints": "average convert export inspect push replace_pickles",
     "api.comparison": "compare",

@@ -166,6 +166,15 @@ def _sweep(args: Namespace) -> Outcome:
     return result, format_sweep(result)
 
 
+def _branch(args: Namespace) -> Outcome:
+    keep_freed_memory()
+    allow_early_exit()
+    result = pretrainer.branch(
+        args.checkpoint, args.out, *_config_args(args), cooldown=args.cooldown, skip=args.skip
+    )
+    return _training_outcome(result)
+
+
 def _plan(args: Namespace) -> Outcome:
     cluster = _given(args, ("devices", "gpu", "per_node", "memory", "teraflops"))
     result = pretrainer.plan(*_config_args(args), **cluster)
@@ -412,6 +421,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
     "finetune": _finetune,
     "sweep": _sweep,
+    "branch": _branch,
     "plan": _plan,
     "doctor": _doctor,
     "curate": _curate,

@@ -60,6 +60,23 @@ It takes the same config as `train`. Its main keys:
 On several machines, start it as you would start `train`:
   srun pretrainer doctor out=/shared/run
 """
+BRANCH_EPILOG = """\
+The branch has its parent's settings, optimizer state and place in the data. It
+never changes the parent. Repeat the command to resume.
+
+keys that it may change (docs/guides/branches.md explains them):
+  train.steps=N         the budget, counted from step 0; or set train.tokens,
+                        train.epochs or train.minutes
+  optim.lr=X            the peak learning rate; other optim keys may change too
+  optim.schedule=NAME   the schedule, which starts from the learning rate at the
+                        checkpoint
+  data.train=PATH       the mixture; a known corpus goes on where it stopped
+  data.valid, stages, train.batch_size, and all that may change on a resume
+
+examples:
+  pretrainer branch runs/a runs/a-cooled --cooldown 200 data.train=best.txt
+  pretrainer branch runs/a/checkpoints/step-1000 runs/b --skip 1100-1200
+"""
 CACHE_EPILOG = """\
 The cache is $PRETRAINER_CACHE, or `pretrainer` in your cache folder. Pruning
 spares what running jobs use, and files that Pretrainer did not write.
@@ -213,6 +230,17 @@ def _add_training_commands(commands: Any) -> None:
     summary = "train a grid of settings side by side, and name the best"
     add = partial(_argument, _add_config_command(commands, "sweep", summary, SWEEP_EPILOG))
     add("--grid", "KEY=[A,B]", "the values to try; may be repeated", action="append", default=[])
+
+    summary = "train on from a checkpoint in a new run, with other settings"
+    parser = _add_command(commands, "branch", summary, BRANCH_EPILOG)
+    parser.usage = "%(prog)s CHECKPOINT OUT [FILE.yaml] [key=value ...] [options]"
+    add = partial(_argument, parser)
+    add("checkpoint", "CHECKPOINT", "a checkpoint, or a run folder for its newest checkpoint")
+    add("out", "OUT", "the new run's folder")
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    add("--cooldown", "STEPS", "decay the learning rate in this many steps, and end", type=int)
+    text = "leave out the batches of these steps; may be repeated"
+    add("--skip", "FIRST-LAST", text, action="append", default=[])
 
     summary = "estimate a run's memory and time; suggest its parallelism"
     add = partial(_argument, _add_config_command(commands, "plan", summary))
