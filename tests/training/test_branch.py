@@ -15,15 +15,19 @@ from safetensors.torch import load_file
 import pretrainer
 from pretrainer.checkpoint import copy
 from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.training import build, finish
 
 from forked import forked_command, signal_before_call
+from freeze_formats import FROZEN
 from support import (
     assert_same_run,
+    corpus_for,
     losses,
     refused,
     step_lines,
     stories,
     succeed,
+    thorough,
     train,
     train_args,
     untimed,
@@ -292,7 +296,10 @@ def test_the_best_step_is_inherited_only_without_a_change(corpus):
 
 
 @pytest.mark.thorough
-def test_python_objects_come_along_but_the_hub_repository_does_not(hub, empty_cache):
+def test_python_objects_come_along_but_the_hub_repository_does_not(empty_cache, monkeypatch):
+    repos = []  # these two are all that would reach the Hub
+    monkeypatch.setattr(build, "require_writable_repo", lambda hub, resumed: repos.append(hub.repo))
+    monkeypatch.setattr(finish, "push_model", lambda hub, run_dir: repos.append(hub.repo))
     settings = {"data.train": stories(120), "hub.repo": "me/parent", "train.stop_at": 2}
     pretrainer.train(settings, *train_args("", "a", "train.steps=4")[2:])
     shutil.rmtree(empty_cache)
@@ -300,5 +307,66 @@ def test_python_objects_come_along_but_the_hub_repository_does_not(hub, empty_ca
     pretrainer.branch("a", "b", {"train.stop_at": 3})
     shutil.rmtree("a")
     shutil.rmtree(empty_cache)
-    result = succeed("train", "b")
-    assert result["finished"] and result["url"] is None
+    assert succeed("train", "b")["finished"]
+    assert repos == ["me/parent", None, None, None]
+
+
+@pytest.mark.thorough
+def test_a_staged_parent_is_cooled_down_restaged_or_given_one_mixture(corpus):
+    mixture = f"data.train=[{corpus}, {other_corpus()}]"
+    stages = "stages=[{until: 0.25, weights: [1, 0], seq_len: 16}, {until: 0.5, batch_size: 2}, {}]"
+    train(corpus, "a", mixture, stages, "train.steps=16", "checkpoint.keep_every=3")
+    succeed("branch", at("a", 3), "same")
+    assert_same_run(Path("same"), Path("a"))
+
+    def sizes(out, checkpoint, *changes):
+        start = succeed("branch", checkpoint, out, *changes, *QUICK)["resumed_from"]
+        assert succeed("branch", checkpoint, out, *changes, *QUICK)["finished"]
+        assert succeed("train", out)["finished"]
+        return np.diff([line["tokens"] for line in step_lines(Path(out))])[start - 1 :].tolist()
+
+    first, second, third = np.diff([x["tokens"] for x in step_lines(Path("a"))])[[1, 5, 9]]
+    assert sizes("cool", at("a", 6), "--cooldown", 4) == [second] * 4
+    assert sizes("long", at("a", 6), "train.steps=20") == [second] * 4 + [third] * 10
+    restaged = ["stages=[{until: 0.75, seq_len: 16, batch_size: 3}, {batch_size: 1}]"]
+    assert sizes("new", at("a", 9), *restaged) == [48] * 3 + [32] * 4
+    assert sizes("newer", at("new", 9), "train.steps=20") == [48] * 6 + [32] * 5
+    one = ["data.train=other.txt", "train.batch_size=1", "data.seq_len=32", "train.steps=8"]
+    assert sizes("one", at("a", 3), *one) == [32] * 5
+    assert sizes("none", at("a", 3), "stages=null", "train.steps=6") == [third] * 3
+    assert sizes("paused", at("a", 9), "stages=[{weights: [0, 1]}]") == [third] * 7
+    assert first != third and len(log("paused")[-1]["sources"]) == 2
+
+
+@pytest.mark.parametrize(
+    "release, run", [("0.2.0", "run"), *thorough(("0.1.0", "run"), ("0.2.0", "downloaded"))]
+)
+def test_a_released_run_is_branched_on_its_own_data_order(release, run):
+    shutil.copytree(FROZEN / release, ".", dirs_exist_ok=True)
+    commands = json.loads(Path("expected.json").read_text())["commands"]
+    recorded = next(x for line, x in commands[run].items() if line.endswith(f"out={run}"))
+    data = ["data.train=sources/story.txt"]
+    if run == "downloaded":
+        data.append("data.valid={path: sources/pairs.tsv, format: text}")
+    succeed("branch", run, "b", *data, *QUICK)
+    assert losses(Path("b")) == pytest.approx(recorded["losses"], rel=1e-4)
+    succeed("branch", run, "cool", *data, "--cooldown", 2, *QUICK)
+    assert losses(Path("cool"))[:4] == losses(Path("b"))[:4]
+
+
+@pytest.mark.thorough
+def test_a_task_is_branched_with_new_data_and_dpo_only_with_its_own(parent):
+    task = [f"model.path={parent}", "train.steps=6", "checkpoint.keep_every=3"]
+    succeed("finetune", "classifier", *task, f"data.train={corpus_for('cls')}", "out=a")
+    succeed("branch", at("a", 3), "same")
+    assert_same_run(Path("same"), Path("a"))
+    assert succeed("branch", at("a", 3), "b", f"data.train={corpus_for('cls', seed=1)}")["finished"]
+    Path("new.txt").write_text("damp\tA new label.\ndry\tAn old one.\n" * 9, encoding="utf-8")
+    assert "damp" in refused("branch", at("a", 3), "c", "data.train=new.txt")
+
+    chat = ["objective=dpo", "data.seq_len=256", "model.max_positions=256", "out=dpo"]
+    succeed("train", *task, *chat, f"data.train={corpus_for('dpo')}", "objective.template=vicuna")
+    succeed("branch", at("dpo", 3), "d")
+    assert_same_run(Path("d"), Path("dpo"))
+    new = f"data.train={corpus_for('dpo', seed=1)}"
+    assert "data.train: dpo scored" in refused("branch", at("dpo", 3), "e", new)
