@@ -247,7 +247,7 @@ def test_only_the_best_trial_is_uploaded(hub, corpus):
             ),
             *(("lm", f"tokenizer.kind={x}") for x in ("wordpiece", "unigram", "char", "space")),
             ("mlm", "tokenizer.kind=bert tokenizer.lowercase=false"),
-            ("mlm", "tokenizer.special_tokens.mask=<pad>"),
+            ("mlm", "tokenizer.special_tokens.unk=!"),
             ("mt", "target_tokenizer.vocab_size=300"),
             ("lm", "model.family=qwen2"),
         ),

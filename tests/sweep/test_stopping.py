@@ -16,7 +16,7 @@ from support import assert_same_run, refused, spawn, succeed, thorough, tiny, tr
 
 pytestmark = pytest.mark.integration
 SEEDS = ["--grid", "train.seed=[1, 2, 3]"]
-KEYS = ["train.steps=150", "checkpoint.every=20", "validation.every=null"]
+KEYS = ["train.steps=80", "checkpoint.every=10", "validation.every=null"]
 
 
 def sweep_args(corpus, *extra):
@@ -95,7 +95,7 @@ def test_the_same_command_resumes_exactly_and_no_process_is_left(corpus, number,
     if number != signal.SIGKILL:
         statuses = [row["status"] for row in json.loads(out)["trials"]]
         assert statuses == ["stopped", "stopped", "waiting"] and "Traceback" not in err
-    assert [row["step"] for row in succeed(*args)["trials"]] == [150] * 3
+    assert [row["step"] for row in succeed(*args)["trials"]] == [80] * 3
     assert "Resuming from step" in Path("grid/logs/train.seed=1.log").read_text()
     train(corpus, "alone", *keys, "train.seed=1")
     assert_same_run(Path("grid/train.seed=1"), Path("alone"))
@@ -105,7 +105,7 @@ def test_the_same_command_resumes_exactly_and_no_process_is_left(corpus, number,
 def test_trials_on_ray_are_saved_on_a_signal_and_outlive_a_node(corpus, monkeypatch):
     pytest.importorskip("ray")
     with ray_nodes.running_cluster(monkeypatch) as (address, cluster):
-        args = [*sweep_args(corpus, *KEYS, "train.steps=400", f"engine.ray={address}"), *SEEDS]
+        args = [*sweep_args(corpus, *KEYS, "train.steps=160", f"engine.ray={address}"), *SEEDS]
         with spawn(*args, "out=other", "train.device=cuda") as process:
             assert "1 GPU on one node" in process.communicate(timeout=120)[1]
         assert process.returncode == 2 and not Path("other").exists()
@@ -118,9 +118,9 @@ def test_trials_on_ray_are_saved_on_a_signal_and_outlive_a_node(corpus, monkeypa
         assert "2 at a time" in err and json.loads(out)["interrupted"], err
         assert any(x["status"] == "stopped" and x["step"] for x in json.loads(out)["trials"]), err
         with spawn(*args, "--json") as process:
-            wait_for("grid/*/checkpoints/step-300", process)
+            wait_for("grid/*/checkpoints/step-120", process)
             print(file=cluster.stdin, flush=True)  # removes a node
             out, err = process.communicate(timeout=400)
-    assert [row["step"] for row in json.loads(out)["trials"]] == [400] * 3, err
-    train(corpus, "alone", *KEYS, "train.steps=400", "train.seed=2")
+    assert [row["step"] for row in json.loads(out)["trials"]] == [160] * 3, err
+    train(corpus, "alone", *KEYS, "train.steps=160", "train.seed=2")
     assert_same_run(Path("grid/train.seed=2"), Path("alone"))

@@ -15,6 +15,7 @@ from pretrainer.core.files import (
     DamagedFile,
     locked,
     read_versioned,
+    remove_leftovers,
     remove_partial,
     user_path,
     writable_folder,
@@ -143,6 +144,7 @@ class SweepFolder:
         busy = f"{self.path} is in use by another sweep. Wait for it, stop it, or name a new `out`."
         with locked(self.path / LOCK, busy, wait=False):
             remove_partial(self.path, SEARCH)
+            remove_leftovers(self.path)
             is_new_sweep = not (self.path / SEARCH).exists()
             if is_new_sweep:
                 self.update()  # it marks the folder, whose files are then not taken for data

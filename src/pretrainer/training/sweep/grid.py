@@ -95,8 +95,9 @@ def _with_earlier_names(trials: Sequence[Trial], base: Config, files: SweepFolde
     """Find the trials that the folder has under other names, such as 0.001 in place of 1e-3."""
     names = {}
     for row in files.content.get("trials", ()):
-        with suppress(UserError):
-            names[make_trial(base, row["settings"]).digest] = row["run"].partition("/")[0]
+        if settings := row.get("settings"):
+            with suppress(UserError):
+                names[make_trial(base, settings).digest] = row["run"].partition("/")[0]
     renamed = []
     for trial in trials:
         candidates = (trial.name, names.get(trial.digest), quoted_name(trial.settings))
