@@ -117,7 +117,8 @@ def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
     if metrics and metrics["loss"] > 1.2 * trainer.sampler.objective.uniform_loss(trainer.model):
         warn(
             "on validation text the model is worse than guessing. Lower optim.lr or, if its "
-            "training loss is low, the number of epochs."
+            "training loss is low, the number of epochs. If it was better earlier, go on from a "
+            "checkpoint of that time with `pretrainer branch`."
         )
     trained = f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}."
     if _exports(trainer, outcome):

@@ -146,8 +146,9 @@ class _Tracker(BuiltinCallback):
         raise NotImplementedError
 
     def on_step(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
-        finite = {name: x for name, x in metrics.items() if x is not None and name != "step"}
-        self.write(step, _prefixed(finite, "train/"))
+        numbers = {key: float(x) for key, x in metrics.items() if isinstance(x, int | float)}
+        del numbers["step"]
+        self.write(step, _prefixed(numbers, "train/"))
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
         values = _prefixed(_pooled(metrics), "valid/")
