@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pretrainer.cli.render.ladder import forecast_lines, labelled
 from pretrainer.core.console import byte_size, one_line, pluralize, quantity
 
 
@@ -35,6 +36,19 @@ def _format_stages(stages: list[dict[str, Any]]) -> str:
     return "".join(f"\n{'':12}{line}" for line in lines)
 
 
+def _schedule(plan: dict[str, Any]) -> str:
+    parts = [f"peak learning rate {plan['lr']:g}"]
+    if plan["steps"] is None:
+        parts[0] += " (if it is auto, it changes with the number of steps)"
+    warmup = f"warm-up over {100 * plan['warmup']:.3g}%" if plan["warmup"] else "no warm-up"
+    parts += [plan["schedule"], warmup]
+    if plan["decay"]:
+        parts.append(f"decay over the last {100 * plan['decay']:.3g}%")
+    if plan["lr_floor"]:
+        parts.append(f"ending at {plan['lr'] * plan['lr_floor']:.2g}")
+    return ", ".join(parts)
+
+
 def format_plan(plan: dict[str, Any]) -> str:
     sizes = {name.replace("_", " "): size for name, size in plan["memory"].items() if size}
     parts = ", ".join(f"{name} {byte_size(size)}" for name, size in sizes.items())
@@ -49,6 +63,7 @@ def format_plan(plan: dict[str, Any]) -> str:
         "Model": f"{quantity(plan['parameters'])} parameters; {plan['model']}, "
         f"vocabulary {plan['vocab_size']:,}",
         "Run": f"{steps}, {plan['optimizer']}",
+        "Schedule": _schedule(plan),
         "Devices": f"{plan['ranks']} x {plan['device']}; {plan['layout_text']}; "
         f"{plan['precision']}, {plan['step_text']}",
         "Memory": f"{byte_size(plan['memory_per_device'])} of {byte_size(plan['device_memory'])} "
@@ -70,4 +85,8 @@ def format_plan(plan: dict[str, Any]) -> str:
             f"{best['layout_text']}: {byte_size(best['memory_per_device'])} each, {_speed(best)}"
             f"\n{'':12}{settings}"
         )
-    return "\n".join(f"{name + ':':12}{text}" for name, text in lines.items())
+    if plan["prediction"]:
+        lines |= forecast_lines(plan["prediction"])
+    else:
+        lines["Loss"] = "to predict it, run `sweep --ladder` and name its folder with --fit"
+    return labelled(lines)

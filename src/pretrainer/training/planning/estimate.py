@@ -11,6 +11,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
+from pretrainer.models.costs import count_flops
 from pretrainer.parallel.comm import LocalRanks
 from pretrainer.parallel.config import ParallelConfig, divisors
 from pretrainer.training.config import Config
@@ -29,6 +30,7 @@ HOST_MEMORY = 128e9  # bytes per GPU
 SAFE_MEMORY_FRACTION = 0.92  # the allocator wastes the rest
 MIN_SPEEDUP = 1.15  # that a more complex layout needs over a simpler one to be suggested
 MIN_CONTEXT_SLICE = 2048  # the fewest tokens of a sequence that a suggestion leaves on a rank
+SCHEDULE_KEYS = ("lr", "schedule", "warmup", "decay", "lr_floor")
 ASSUMED_STEPS = 10_000  # for a budget in epochs, whose length only the data can tell
 
 
@@ -139,17 +141,20 @@ def _suggest_layout(
     return best
 
 
-def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
+def estimate_run(
+    config: Config, cluster: Cluster, stats: DataStats | None = None
+) -> dict[str, Any]:
     """Return the result of `pretrainer plan`, without reading the data or allocating the model.
 
-    Under a budget in epochs, the steps, the tokens and the seconds are None.
+    Under a budget in epochs, the steps, the tokens and the seconds are None, and an `auto` learning
+    rate is that of `ASSUMED_STEPS`. `stats` describe data that is known already.
     """
     if config.train.epochs and (config.model.path or given_model_size(config.model)):
         plan = estimate_run(config.replace(train=config.train.with_steps(ASSUMED_STEPS)), cluster)
         if plan["suggested"]:
             plan["suggested"]["seconds"] = None
-        return plan | dict.fromkeys(("steps", "tokens", "stages", "seconds"))
-    stats = assume_data(config)
+        return plan | dict.fromkeys(("steps", "tokens", "stages", "flops", "seconds"))
+    stats = stats or assume_data(config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
     parallel_checks.check_config(config, hardware.world_size, new=True)
     run = resolve_from_stats(config, stats, hardware)
@@ -166,6 +171,7 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         "precision": hardware.precision,
         "fp8_layers": len(choose_layers(run).names) if config.train.fp8 else 0,
         "optimizer": run.optim.name,
+        **{key: getattr(run.optim, key) for key in SCHEDULE_KEYS},
         "seq_len": run.examples.seq_len,
         "steps": run.steps,
         "batch_size": run.batch_size,
@@ -176,6 +182,9 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         "step_text": run.step_summary,
         "tokens": round(run.tokens),
         "stages": describe_stages(run),
+        "flops": run.tokens * count_flops(run.arch, run.examples.work) / run.examples.work.tokens,
         **_estimate_costs(run, cluster.per_node),
         "suggested": suggested,
+        "predicted_loss": None,
+        "prediction": None,
     }
