@@ -77,16 +77,23 @@ def finetune(
 
 
 @releases_cache()
-def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict[str, Any]:
+def plan(
+    config: "ConfigSource" = None, *overrides: str, fit: Name | None = None, **cluster: Any
+) -> dict[str, Any]:
     """Estimate a run's size, memory and time, without reading its data or allocating its model.
 
-    `cluster` takes devices, gpu, per_node, memory (GB) and teraflops.
+    `cluster` takes devices, gpu, per_node, memory (GB) and teraflops. `fit` is the folder of a
+    ladder, which then chooses the model's size and the learning rate, and predicts the loss.
     """
     from pretrainer.training.load_config import load_config
     from pretrainer.training.planning.gpu_specs import Cluster
 
     settings = load_config(config, overrides, data=False)
     machines = Cluster.parse(cluster)
+    if fit is not None:
+        from pretrainer.training.scaling_law.plan_with_fit import plan_with_fit
+
+        return plan_with_fit(settings, machines, os.fspath(fit))
     from pretrainer.training.planning.estimate import estimate_run
 
     return estimate_run(settings, machines)

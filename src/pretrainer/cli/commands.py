@@ -15,6 +15,7 @@ from pretrainer.cli.render.cache import format_cache, format_pruning
 from pretrainer.cli.render.curation import format_curation
 from pretrainer.cli.render.doctor import format_checks
 from pretrainer.cli.render.inspect import fail_on_message, format_inspection
+from pretrainer.cli.render.ladder import format_ladder
 from pretrainer.cli.render.metrics import format_scores, format_values
 from pretrainer.cli.render.plan import format_plan
 from pretrainer.cli.render.preview import format_examples
@@ -162,8 +163,9 @@ def _finetune(args: Namespace) -> Outcome:
 def _sweep(args: Namespace) -> Outcome:
     keep_freed_memory()
     with _printing_failed_trials():
-        result = pretrainer.sweep(*_config_args(args), grid=_grid(args))
-    return result, format_sweep(result)
+        budgets = {"ladder": args.ladder, "predict": args.predict}
+        result = pretrainer.sweep(*_config_args(args), grid=_grid(args), **budgets)
+    return result, format_ladder(result) if result.get("prediction") else format_sweep(result)
 
 
 def _branch(args: Namespace) -> Outcome:
@@ -177,7 +179,7 @@ def _branch(args: Namespace) -> Outcome:
 
 def _plan(args: Namespace) -> Outcome:
     cluster = _given(args, ("devices", "gpu", "per_node", "memory", "teraflops"))
-    result = pretrainer.plan(*_config_args(args), **cluster)
+    result = pretrainer.plan(*_config_args(args), fit=args.fit, **cluster)
     return result, format_plan(result)
 
 

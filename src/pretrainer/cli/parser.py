@@ -115,6 +115,8 @@ main keys, in addition to those of `pretrainer train --help`:
 example:
   pretrainer sweep data.train=books.txt train.tokens=2M out=runs/grid \\
       --grid 'optim.lr=[0.003, 0.01, 0.03]' --grid 'model.width=[64, 128]'
+  pretrainer sweep data.train=books.txt out=runs/ladder \\
+      --ladder 3e10,1e11,3e11 --predict 3e12
 """
 FINETUNE_EPILOG = """\
 tasks (docs/guides/tasks.md describes their file formats and options):
@@ -227,9 +229,11 @@ def _add_training_commands(commands: Any) -> None:
     text = "train once with each value and keep the best run; may be repeated"
     _argument(parser, "--grid", "KEY=[A,B]", text, action="append", default=[])
 
-    summary = "train a grid of settings side by side, and name the best"
+    summary = "train a grid of settings side by side, or fit a scaling law"
     add = partial(_argument, _add_config_command(commands, "sweep", summary, SWEEP_EPILOG))
     add("--grid", "KEY=[A,B]", "the values to try; may be repeated", action="append", default=[])
+    add("--ladder", "FLOPS,...", "find the best size and learning rate at 3 or more budgets")
+    add("--predict", "FLOPS", "the budget to forecast (default: 10 times the ladder's largest)")
 
     summary = "train on from a checkpoint in a new run, with other settings"
     parser = _add_command(commands, "branch", summary, BRANCH_EPILOG)
@@ -244,6 +248,7 @@ def _add_training_commands(commands: Any) -> None:
 
     summary = "estimate a run's memory and time; suggest its parallelism"
     add = partial(_argument, _add_config_command(commands, "plan", summary))
+    add("--fit", "LADDER", "size the run and predict its loss by this `sweep --ladder` folder")
     add("--devices", "N", "the total number of devices (default: parallel.processes)", type=int)
     add("--gpu", "NAME", "the GPU model, such as h100 or a100 (default: this machine's device)")
     add("--per-node", "N", "the number of GPUs in each machine (default: 8)", type=int)
