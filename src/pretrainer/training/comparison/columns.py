@@ -50,6 +50,10 @@ def task_metrics(result: Result) -> list[tuple[str, str]]:
     return list({(name, x): None for name, scores in suites for x in suite_metrics(scores)})
 
 
+def _short(metric: str) -> str:
+    return "bits/byte" if metric == "bits_per_byte" else metric
+
+
 def _scores(title: str, result: Result, *path: str) -> Column:
     values = [score(run, *path) for run in result["runs"]]
     return Column(title, [MISSING if value is None else f"{value:.4f}" for value in values])
@@ -64,9 +68,9 @@ def score_columns(result: Result) -> list[Column]:
     if any(run["rank"] for run in runs):
         columns.append(Column("rank", [str(run["rank"] or MISSING) for run in runs]))
     for name in shown_metrics(result):
-        columns.append(_scores(name.replace("_", " "), result, "valid", name))
+        columns.append(_scores(_short(name), result, "valid", name))
     for source, name in source_metrics(result):
-        title = f"{source}: {name.replace('_', ' ')}"
+        title = f"{source}: {_short(name)}"
         columns.append(_scores(title, result, "valid", "sources", source, name))
     for suite, name in task_metrics(result):
         columns.append(_scores(f"{suite}: {name}", result, "tasks", suite, name))

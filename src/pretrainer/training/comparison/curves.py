@@ -6,7 +6,7 @@ from functools import partial
 
 from markupsafe import Markup
 
-from pretrainer.core.console import duration, quantity
+from pretrainer.core.console import quantity
 from pretrainer.training.comparison import columns
 from pretrainer.training.comparison.stored_runs import StoredRun
 from pretrainer.training.report import events
@@ -16,11 +16,8 @@ from pretrainer.training.report.history import Curve, History, Unit
 from pretrainer.training.report.labels import STEPS, metric_title
 from pretrainer.training.report.page import grid, note, section
 
-X_AXES: dict[Unit, Axis] = {
-    "tokens": Axis("tokens", quantity, from_zero=True),
-    "step": STEPS,
-    "seconds": Axis("training time", duration, from_zero=True, whole_numbers=True),
-}
+UNITS: dict[Unit, str] = {"tokens": "tokens", "step": "steps", "seconds": "training time"}
+LOG_AXIS_RATIO = 8  # between the longest and the shortest run
 _OTHER_LOSS = {"objective.name", "data.train", "data.seq_len", "stages", "tokens in data.train"}
 FindCurve = Callable[[History], Curve]
 
@@ -30,11 +27,30 @@ def _training_loss(history: History) -> Curve:
     return history.curves["cross_entropy"] or history.curves["loss"]
 
 
+def _x_axis(unit: Unit, longest: float) -> tuple[Axis, int]:
+    """Return the axis, and the number of tokens, steps or seconds in one of its units."""
+    if unit == "step":
+        return STEPS, 1
+    if unit == "tokens":
+        return Axis("tokens", quantity, from_zero=True), 1
+    name, size = ("seconds", 1)
+    if longest >= 180:
+        name, size = ("minutes", 60) if longest < 3 * 3600 else ("hours", 3600)
+    return Axis(f"{name} of training", from_zero=True), size
+
+
 class Curves:
     """Draws the runs against one unit. A run's style is its position among them."""
 
     def __init__(self, runs: Sequence[StoredRun], unit: Unit) -> None:
         self._runs, self._unit = runs, unit
+        lengths = [run.history.last[unit] for run in runs if run.step]
+        self._x, self._size = _x_axis(unit, max(lengths, default=0))
+        log = bool(lengths) and max(lengths) > LOG_AXIS_RATIO * min(lengths)
+        self._late_x = replace(self._x, from_zero=False, log=log)
+
+    def _placed(self, run: StoredRun, curve: Curve) -> Curve:
+        return [(x / self._size, y) for x, y in run.history.against(self._unit, curve)]
 
     def _marks(self, with_skips: bool) -> list[Mark]:
         """Return the runs' events. A boundary that several runs share is drawn once, in gray."""
@@ -43,7 +59,7 @@ class Curves:
             own = list(events.boundaries(run.manifest)) if run.manifest else []
             own = [mark for mark in own if mark.x <= run.step]
             own += events.skip_marks(run.history) if with_skips else ()
-            positions = run.history.against(self._unit, [(mark.x, 0) for mark in own])
+            positions = self._placed(run, [(mark.x, 0) for mark in own])
             for mark, (x, _) in zip(own, positions, strict=True):
                 if (x, mark.label) in marks:
                     marks[x, mark.label] = replace(mark, x=x, style=None)
@@ -65,11 +81,11 @@ class Curves:
             if second_half:  # a run that has blown up would flatten all the others
                 is_healthy = run.status not in ("failed", "diverged")
                 curve = [point for point in curve if is_healthy and point[0] >= run.step / 2]
-            points = run.history.against(self._unit, curve)
+            points = self._placed(run, curve)
             markers = None if len(self._runs) <= COLORS or len(points) == 1 else False
             series.append(Series(run.name, points, style, markers=markers))
         series.reverse()  # a parent is usually named first, and must not be hidden by its branches
-        x = replace(X_AXES[self._unit], from_zero=not second_half)
+        x = self._late_x if second_half else self._x
         return chart(title, series, x, y, self._marks(skips), legend=False)
 
     def _whole_and_late(self, title: str, find: FindCurve, skips: bool = False) -> Iterator[Markup]:
@@ -79,7 +95,10 @@ class Curves:
 
     def sections(self, result: columns.Result) -> Iterator[Markup]:
         pooled: list[Markup] = []
-        for name in columns.shown_metrics(result):
+        names = columns.shown_metrics(result)
+        if names == ["loss", "bits_per_byte"] and len(result["metrics"]) == 1:
+            names = ["loss"]  # with one tokenizer, the two curves have the same shape
+        for name in names:
             find = partial(_validation_curve, (name,))
             pooled += self._whole_and_late(metric_title(name), find)
         yield section("Validation", grid(pooled))

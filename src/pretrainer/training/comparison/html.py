@@ -12,12 +12,13 @@ from pretrainer.core.files import user_path, write_text
 from pretrainer.core.storage import is_remote
 from pretrainer.training.comparison import columns
 from pretrainer.training.comparison.columns import Column, Result
-from pretrainer.training.comparison.curves import X_AXES, Curves
+from pretrainer.training.comparison.curves import UNITS, Curves
 from pretrainer.training.comparison.stored_runs import StoredRun
 from pretrainer.training.report.charts import COLORS, Series, swatch
 from pretrainer.training.report.page import join, note, page, page_start, section, table, tag
 
 COMMAND = "compare"
+MAX_KEYS_WIDTH = 24  # in characters; keys that need more get a table of their own
 
 
 def require_page_path(out: str | os.PathLike[str]) -> Path:
@@ -48,9 +49,9 @@ def _run_names(runs: Sequence[StoredRun]) -> list[Markup]:
     ]
 
 
-def _results(names: Sequence[Markup], result: Result) -> Markup:
+def _results(names: Sequence[Markup], result: Result, keys: Sequence[Column]) -> Markup:
     text = columns.status_columns(result)
-    shown = [*text, *columns.score_columns(result), *columns.cost_columns(result)]
+    shown = [*text, *columns.score_columns(result), *keys, *columns.cost_columns(result)]
     rows = zip(names, *(column.cells for column in shown), strict=True)
     return table(["run", *(column.title for column in shown)], rows, text=1 + len(text))
 
@@ -65,8 +66,8 @@ def _keys(names: Sequence[Markup], keys: Sequence[Column]) -> Markup:
     return table(["run", *(key.title for key in keys)], rows, text=1 + len(keys))
 
 
-def _differences(names: Sequence[Markup], result: Result) -> Markup:
-    parts = [_keys(names, columns.key_columns(result, derived=False))]
+def _differences(names: Sequence[Markup], result: Result, keys: Sequence[Column]) -> Markup:
+    parts = [_keys(names, keys)]
     if derived := columns.key_columns(result, derived=True):
         summary = tag("summary", f"Not set by hand: {', '.join(key.title for key in derived)}")
         parts.append(
@@ -80,10 +81,10 @@ def _differences(names: Sequence[Markup], result: Result) -> Markup:
 def _switches(names: Sequence[Markup]) -> Markup:
     """Return the legend, which chooses the x axis, hides runs and highlights them."""
     units, runs, rules = [], [], []
-    for unit, axis in X_AXES.items():
+    for unit, title in UNITS.items():
         checked = None if units else ""
         radio = tag("input", type="radio", name="unit", id=f"by-{unit}", checked=checked)
-        units.append(tag("label", radio, axis.title))
+        units.append(tag("label", radio, title))
         rules.append(f"body:has(#by-{unit}:not(:checked)) .by-{unit} {{ display: none; }}")
     for style, name in enumerate(names):
         runs.append(tag("label", tag("input", type="checkbox", id=f"s{style}", checked=""), name))
@@ -97,18 +98,21 @@ def _switches(names: Sequence[Markup]) -> Markup:
 
 def write_page(path: Path, runs: Sequence[StoredRun], result: Result) -> None:
     names = _run_names(runs)
-    curves = [tag("div", *Curves(runs, x).sections(result), class_=f"by-{x}") for x in X_AXES]
+    curves = [tag("div", *Curves(runs, x).sections(result), class_=f"by-{x}") for x in UNITS]
+    keys = columns.key_columns(result, derived=False)
+    keys_width = sum(max(map(len, (key.title, *key.cells))) for key in keys)
+    beside_scores, below = (keys, []) if keys_width <= MAX_KEYS_WIDTH else ([], keys)
     subtitle = ""
-    if result["best"]:
+    if result["best"] and sum(run["rank"] == 1 for run in result["runs"]) == 1:
         (metric,) = result["metrics"].values()
         subtitle = f"{result['best']} has the best validation score, by {metric}."
     html = page(
         COMMAND,
         f"Comparison of {pluralize(len(runs), 'run')}",
         subtitle,
-        _results(names, result),
+        _results(names, result, beside_scores),
         join(map(note, result["notes"])),
-        _differences(names, result),
+        _differences(names, result, below),
         tag("div", _switches(names), *curves),
     )
     write_text(path, html)

@@ -11,6 +11,7 @@ from typing import Any
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.config import flatten
+from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import DamagedFile, read_versioned
 from pretrainer.model_io.load.locate import SEARCH, SEARCH_VERSION
@@ -151,9 +152,10 @@ def _find(name: str) -> list[tuple[Path, Line]]:
     raise _not_a_run(name, path)
 
 
-def _read(run: StoredRun, max_points: int) -> StoredRun:
+def _read(run: StoredRun, max_points: int) -> None:
+    """Fill in a run from its folder."""
     if run.trial and not _is_run(run.path):
-        return run
+        return
     try:
         run.manifest = read_manifest(run.path)
     except UserError as error:
@@ -164,14 +166,13 @@ def _read(run: StoredRun, max_points: int) -> StoredRun:
     try:
         training = read_metadata(run.path / "model")["training"]
     except (DamagedFile, KeyError):
-        return run
+        return
     # An export before the last step is that of an early stop, unless the run has been extended.
     steps = run.config["train"]["steps"]
     can_stop_early = run.config["validation"].get("patience") is not None
     is_current = training.get("last_step", training["step"]) == run.step
     if is_current and (run.step == steps or can_stop_early):
         run.export = training
-    return run
 
 
 def read_runs(names: Sequence[str]) -> list[StoredRun]:
@@ -185,4 +186,8 @@ def read_runs(names: Sequence[str]) -> list[StoredRun]:
     short = short_paths([str(path) for path, _ in found.values()])
     runs = [StoredRun(short[str(path)], path, trial=trial) for path, trial in found.values()]
     max_points = min(MAX_POINTS, max(MIN_POINTS, math.ceil(POINTS_OF_ALL_RUNS / len(runs))))
-    return [_read(run, max_points) for run in runs]
+    with Progress("Reading", len(runs)) as progress:
+        for done, run in enumerate(runs, 1):
+            _read(run, max_points)
+            progress.update(done)
+    return runs

@@ -143,8 +143,9 @@ class History:
         points = [(middle, mean)]
         if (recent := self._recent.get(name)) is not None:
             recent.extend(values)
-            usual = statistics.median(recent)
-            deviation = statistics.median(abs(value - usual) for value in recent)
+            around = np.array(values if len(values) > len(recent) else recent)
+            usual = np.median(around)
+            deviation = np.median(abs(around - usual))
             if peak - max(usual, mean) > PEAK_DEVIATIONS * deviation > 0:
                 step = next(line["step"] for line in lines if line.get(name) == peak)
                 rest = statistics.median_low(values)

@@ -58,8 +58,8 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], text: int 
     """Return a table whose first `text` columns are text, which may wrap, and the rest numbers."""
 
     def line(name: str, cells: Sequence[object]) -> Markup:
-        kinds = ["text" if column < text else None for column in range(len(cells))]
-        return tag("tr", *(tag(name, x, class_=kind) for x, kind in zip(cells, kinds, strict=True)))
+        texts = [tag(name, tag("div", cell), class_="text") for cell in cells[:text]]
+        return tag("tr", *texts, *(tag(name, cell) for cell in cells[text:]))
 
     lines = [line("th", header), *(line("td", row) for row in rows)]
     return tag("div", tag("table", *lines), class_="wide")
