@@ -49,6 +49,13 @@ class Curves:
         log = bool(lengths) and max(lengths) > LOG_AXIS_RATIO * min(lengths)
         self._late_x = replace(self._x, from_zero=False, log=log)
 
+    def _first_step(self, run: StoredRun) -> int:
+        """Return where a run's curves begin. A branch leaves its parent's part to the parent."""
+        parent = run.manifest.parent if run.manifest else None
+        if parent and any(x.manifest and x.manifest.id == parent.id for x in self._runs):
+            return parent.step
+        return 0
+
     def _placed(self, run: StoredRun, curve: Curve) -> Curve:
         return [(x / self._size, y) for x, y in run.history.against(self._unit, curve)]
 
@@ -57,8 +64,9 @@ class Curves:
         marks: dict[tuple[float, str], Mark] = {}
         for style, run in enumerate(self._runs):
             own = list(events.boundaries(run.manifest)) if run.manifest else []
-            own = [mark for mark in own if mark.x <= run.step]
             own += events.skip_marks(run.history) if with_skips else ()
+            first = self._first_step(run)
+            own = [mark for mark in own if first <= mark.x <= run.step]
             positions = self._placed(run, [(mark.x, 0) for mark in own])
             for mark, (x, _) in zip(own, positions, strict=True):
                 if (x, mark.label) in marks:
@@ -77,14 +85,12 @@ class Curves:
     ) -> Markup:
         series = []
         for style, run in enumerate(self._runs):
-            curve = find(run.history)
-            if second_half:  # a run that has blown up would flatten all the others
-                is_healthy = run.status not in ("failed", "diverged")
-                curve = [point for point in curve if is_healthy and point[0] >= run.step / 2]
-            points = self._placed(run, curve)
+            if second_half and run.status in ("failed", "diverged"):
+                continue  # it would flatten all the others
+            first = max(self._first_step(run), run.step / 2 if second_half else 0)
+            points = self._placed(run, [point for point in find(run.history) if point[0] >= first])
             markers = None if len(self._runs) <= COLORS or len(points) == 1 else False
             series.append(Series(run.name, points, style, markers=markers))
-        series.reverse()  # a parent is usually named first, and must not be hidden by its branches
         x = self._late_x if second_half else self._x
         return chart(title, series, x, y, self._marks(skips), legend=False)
 
@@ -113,7 +119,7 @@ class Curves:
             self._chart(f"{suite}: {name}", partial(History.suite_curve, suite=suite, metric=name))
             for suite, name in columns.task_metrics(result)
         ]
-        yield section("Suites", grid(suites))
+        yield section("Tasks", grid(suites))
 
         from_zero = Axis(label="{:.3g}".format, from_zero=True)
         training = [

@@ -8,6 +8,7 @@ from pretrainer.core.config import flatten
 from pretrainer.data.config import Reading
 from pretrainer.training.comparison.stored_runs import StoredRun
 from pretrainer.training.config import BUDGETS, Config
+from pretrainer.training.report.events import format_ranges
 from pretrainer.training.run_dir.manifest import RunManifest
 
 Values = dict[str, Any]
@@ -30,6 +31,10 @@ def _matters(key: str) -> bool:
     return key in _CHOOSE_THE_STEP or not key.startswith(_BOOKKEEPING)
 
 
+def _skipped_batches(manifest: RunManifest) -> str | None:
+    return format_ranges(x for ancestor in manifest.ancestors for x in ancestor.skip) or None
+
+
 def _resolved(manifest: RunManifest) -> Values:
     """Return the values that a run trained with. None means that a key does not apply."""
     values = flatten(manifest.config)
@@ -41,6 +46,7 @@ def _resolved(manifest: RunManifest) -> Values:
     for key, value in values.items():
         if key.startswith("optim.") and value == "auto":
             values[key] = None
+    values["--skip"] = _skipped_batches(manifest)
     values["device"] = manifest.device
     values["tokens in data.train"] = sum(corpus["tokens"] for corpus in manifest.data["train"])
     return values
@@ -67,7 +73,7 @@ def find_differences(runs: Sequence[StoredRun]) -> tuple[dict[str, list[Any]], l
     """
     manifests = [run.manifest for run in runs if run.manifest]
     defaults = flatten(Config.parse({}).plain())
-    requested = [flatten(manifest.requested) for manifest in manifests]
+    requested = [flatten(x.requested) | {"--skip": _skipped_batches(x)} for x in manifests]
     resolved = list(map(_resolved, manifests))
     same_data = {f"data.{split}": _same_corpora(manifests, split) for split in ("train", "valid")}
     chosen, derived = [], []

@@ -1,5 +1,6 @@
 """Builds the result of `compare`: a row of facts for each run, and what they may be used for."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def group_letter(index: int) -> str:
 def _row(run: StoredRun, groups: Sequence[Group]) -> dict[str, Any]:
     history, last = run.history, run.history.last
     index = next((n for n, group in enumerate(groups) if run in group.runs), None)
-    parent = getattr(run.manifest, "parent", None)
+    parent = run.manifest.parent if run.manifest else None
     error = run.trial.get("error") if run.status == "failed" else None
     return {
         "name": run.name,
@@ -40,7 +41,7 @@ def _row(run: StoredRun, groups: Sequence[Group]) -> dict[str, Any]:
         "train_loss": history.recent_mean("cross_entropy") or history.recent_mean("loss"),
         "valid": run.scores or None,
         "valid_step": run.scored_step,
-        "tasks": history.suites[max(history.suites)] if history.suites else None,
+        "tasks": history.last_suites or None,
         "parent": {"run": parent.run, "step": parent.step} if parent else None,
         "group": None if index is None else group_letter(index),
         "rank": None if index is None else groups[index].rank(run),
@@ -76,6 +77,10 @@ def _run_notes(runs: Sequence[StoredRun], rows: Sequence[dict[str, Any]]) -> lis
     earlier = [x for x in runs if x.status == "finished" and x.scored_step not in (None, x.step)]
     if earlier:
         notes.append("A run that exported its best step shows the scores of that step.")
+    counts = {(name, x.get("count")) for row in rows for name, x in (row["tasks"] or {}).items()}
+    for name, variants in sorted(Counter(name for name, _ in counts).items()):
+        if variants > 1:
+            notes.append(f"The runs have scored different numbers of items of {name}.")
     for run, row in zip(runs, rows, strict=True):
         if row["error"]:
             notes.append(f"{run.name} failed: {row['error']}")

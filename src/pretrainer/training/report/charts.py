@@ -183,8 +183,8 @@ def chart(
     picture = tag(
         "svg",
         *plot.axes(),
-        *(plot.mark(mark, index % 3) for index, mark in enumerate(marks)),
         *map(plot.series, drawn),
+        *(plot.mark(mark, index % 3) for index, mark in enumerate(marks)),
         role="img",
         aria_label=title,
     )

@@ -67,7 +67,7 @@ class History:
         self.curves: dict[str, Curve] = defaultdict(list)
         self.validations: dict[int, Line] = {}  # by step, on the same subset throughout
         self.last_validation: Line = {}  # of a finished run, on all of the data
-        self.suites: dict[int, Line] = {}  # by step
+        self.suites: dict[str, dict[int, Line]] = defaultdict(dict)  # by name and step
         self.skipped: list[Line] = []
         self.last: Line = dict.fromkeys(_CLOCK, 0)  # the newest step's line
         self.damaged_lines = 0
@@ -106,7 +106,8 @@ class History:
                 if line["step"] % self.steps_per_point == 0:
                     self._add_point()
             elif "tasks" in line:
-                self.suites[line["step"]] = finite_scores(line["tasks"])
+                for name, scores in finite_scores(line["tasks"]).items():
+                    self.suites[name][line["step"]] = finite_scores(scores)
             else:
                 self._add_validation(line)
         self._add_point()
@@ -157,11 +158,16 @@ class History:
         values = list(self._recent[name])[-max(1, self.last["step"] // 20) :]
         return statistics.fmean(values) if values else None
 
+    @property
+    def last_suites(self) -> dict[str, Line]:
+        """The newest scores of each of `validation.tasks`, which run at their own intervals."""
+        return {name: scores[max(scores)] for name, scores in self.suites.items()}
+
     def validation_curve(self, *path: str) -> Curve:
         return _curve(self.validations, path)
 
     def suite_curve(self, suite: str, metric: str) -> Curve:
-        return _curve(self.suites, (suite, metric))
+        return _curve(self.suites.get(suite, {}), (metric,))
 
     def against(self, unit: Unit, curve: Curve) -> Curve:
         """Return a curve over steps as one over tokens or seconds."""

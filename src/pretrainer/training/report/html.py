@@ -10,18 +10,16 @@ from typing import Any
 import yaml
 from markupsafe import Markup
 
-from pretrainer.core.console import byte_size, duration, pluralize, quantity
+from pretrainer.core.console import byte_size, duration, quantity
 from pretrainer.core.files import write_text
 from pretrainer.core.hub import public_name
 from pretrainer.training.planning.gpu_specs import datasheet_flops
 from pretrainer.training.report import events, run_charts
-from pretrainer.training.report.history import History, score
+from pretrainer.training.report.history import Curve, History
 from pretrainer.training.report.labels import map_paths, metric_title, percent, suite_metrics
 from pretrainer.training.report.page import cards, grid, join, note, page, section, table, tag
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
-
-MAX_SKIPS_LISTED = 50
 
 
 def _key_figures(
@@ -49,62 +47,38 @@ def _key_figures(
     return figures | {name: f"{count:,}" for name, count in counts.items() if count}
 
 
-def _lineage(manifest: RunManifest) -> Markup:
-    if not (parent := getattr(manifest, "parent", None)):
-        return Markup()
-    changes = f"changes {', '.join(parent.changes)}" if parent.changes else "changes nothing"
-    return note(f"A branch of {public_name(parent.run)} at step {parent.step:,}, which {changes}.")
-
-
-def _changes(
-    kind: str,
-    scores_by_step: Mapping[int, Any],
-    rows: Sequence[tuple[str, str, tuple[str, ...]]],
-    start: int,
-) -> Markup:
-    """Tabulate scores at the step `start` and at the end. A row is (name, metric, path)."""
-    if not rows:
-        return Markup()
-    last = max(scores_by_step)
-    first = min((step for step in scores_by_step if step >= start), default=last)
+def _changes(kind: str, rows: Sequence[tuple[str, str, Curve]], start: int) -> Markup:
+    """Tabulate how curves have changed since the step `start`. A row is (name, metric, curve)."""
     lines = []
-    for name, metric, path in rows:
-        before, after = (score(scores_by_step[step], *path) for step in (first, last))
-        values = ["-" if value is None else f"{value:.4f}" for value in (before, after)]
-        change = f"{after / before - 1:+.1%}" if before and after is not None else "-"
-        lines.append([name, metric, *values, change])
-    return table([kind, "Metric", f"Step {first:,}", f"Step {last:,}", "Change"], lines, text=2)
+    for name, metric, curve in rows:
+        if since := [point for point in curve if point[0] >= start]:
+            (first, before), (last, after) = since[0], since[-1]
+            change = f"{after / before - 1:+.1%}" if before > 0 and first < last else "-"
+            values = [f"{before:.4f}", f"{after:.4f}", change]
+            lines.append([name, metric, f"{first:,} to {last:,}", *values])
+    header = [kind, "Metric", "Steps", "Before", "After", "Change"]
+    return table(header, lines, text=2) if lines else Markup()
 
 
 def _source_table(history: History, start: int) -> Markup:
     rows = []
     for source, scores in history.last_validation.get("sources", {}).items():
         name = run_charts.source_metric(scores)
-        rows.append((source, metric_title(name).lower(), ("sources", source, name)))
-    return _changes("Source", history.validations, rows, start)
+        curve = history.validation_curve("sources", source, name)
+        rows.append((source, metric_title(name).lower(), curve))
+    changes = _changes("Source", rows, start)
+    if changes and history.last_validation not in history.validations.values():
+        changes += note("These are measured on the subset that every validation scores.")
+    return changes
 
 
 def _suite_table(history: History, start: int) -> Markup:
-    suites = history.suites[max(history.suites)] if history.suites else {}
-    rows = [(name, x, (name, x)) for name, scores in suites.items() for x in suite_metrics(scores)]
-    return _changes("Suite", history.suites, rows, start)
-
-
-def _skip_table(history: History) -> Markup:
-    if not history.skipped:
-        return Markup()
     rows = [
-        [
-            f"{line['step']:,}",
-            events.skip_reason(line),
-            *(events.logged_value(line, name) for name in ("loss", "grad_norm")),
-        ]
-        for line in history.skipped[:MAX_SKIPS_LISTED]
+        (suite, metric, history.suite_curve(suite, metric))
+        for suite, scores in history.last_suites.items()
+        for metric in suite_metrics(scores)
     ]
-    text = "These steps changed no weight. The charts mark them with ×, and leave out their values."
-    if more := len(history.skipped) - len(rows):
-        text += f" metrics.jsonl lists {pluralize(more, 'further step')}."
-    return note(text) + table(["Step", "Reason", "Loss", "Gradient norm"], rows, text=2)
+    return _changes("Task", rows, start)
 
 
 def _data_table(data: Mapping[str, Any]) -> Markup:
@@ -153,7 +127,7 @@ def write_report(
     history = History.read(run_dir.metrics)
     boundaries = list(events.boundaries(manifest))
     marks = [*boundaries, *events.skip_marks(history)]
-    start = manifest.parent.step if getattr(manifest, "parent", None) else 0
+    start = manifest.parent.step if manifest.parent else 0
     status = (
         f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
         f"{result['steps']:,} · {manifest.config['objective']['name']} · "
@@ -165,7 +139,7 @@ def write_report(
         "train",
         run_dir.path.absolute().name,
         status,
-        _lineage(manifest),
+        events.lineage(manifest),
         cards(_key_figures(manifest, result, history)),
         section("Curves", grid(run_charts.metric_charts(history, marks))),
         section(
@@ -174,13 +148,14 @@ def write_report(
             _source_table(history, start),
         ),
         section(
-            "Suites",
+            "Tasks",
             grid(run_charts.suite_charts(history, boundaries)),
             _suite_table(history, start),
         ),
+        section("Stages", events.stage_table(manifest)),
         section("Samples", *_samples(samples)),
         section("Optimizer and speed", grid(run_charts.health_charts(history, marks), small=True)),
-        section("Skipped steps", _skip_table(history)),
+        section("Skipped steps", events.skip_table(history)),
         section("Data", _data_table(data)),
         tag("details", tag("summary", "Config"), tag("pre", config)),
     )

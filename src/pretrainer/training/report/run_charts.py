@@ -44,8 +44,7 @@ def source_charts(history: History, marks: Sequence[Mark]) -> Iterator[Markup]:
 
 
 def suite_charts(history: History, marks: Sequence[Mark]) -> Iterator[Markup]:
-    latest = {name: x for suites in history.suites.values() for name, x in suites.items()}
-    for suite, scores in latest.items():
+    for suite, scores in history.last_suites.items():
         series = [Series(x, history.suite_curve(suite, x)) for x in suite_metrics(scores)]
         # A perplexity on the same axis would flatten the accuracies.
         shares = [one for one in series if all(0 <= y <= 1 for _, y in one.points)]
