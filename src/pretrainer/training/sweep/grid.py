@@ -144,7 +144,7 @@ def _summarize(sweep: Sweep, results: Sequence[TrialResult]) -> dict[str, Any]:
     rows = [x.row() | ({metric: _score(x, metric)} if metric else {}) for x in results]
     if metric and is_complete:
         best = results.index(_best(finished, metric))
-    chosen = [] if best is None else [rows[best]["run"]]
+    chosen = [] if best is None else [results[best].trial.name]
     sweep.record(rows, chosen if is_complete else sweep.files.content["chosen"], metric=metric)
     require_success(results)
     summary: dict[str, Any] = {
