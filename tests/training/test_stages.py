@@ -64,7 +64,7 @@ def test_each_step_has_its_stage_and_the_log_shows_them(staged):
     assert "Step 10: stages[2] begins, with 6 x 32 tokens, mixed 25% : 75%." in log
     assert json.loads((run / "model/config.json").read_text())["max_position_embeddings"] == 32
     card = (run / "model/README.md").read_text(encoding="utf-8")
-    assert "by stage" in card and "until: 0.75, weights" in card
+    assert "by stage" in card and "until 0.75, weights 3 / 1, seq_len 24" in card
 
 
 @pytest.mark.integration

@@ -189,7 +189,8 @@ def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
         rows["data.seq_len"] = training["seq_len"]
     rows |= flatten(training.get("settings", {}))
     for index, stage in enumerate(training.get("stages", ())):
-        settings = [f"{key}: {value}" for key, value in stage.items() if value is not None]
+        values = stage | {"weights": " / ".join(f"{x:g}" for x in stage["weights"] or ())}
+        settings = [f"{key} {value}" for key, value in values.items() if value]
         rows[f"Stage {index}"] = ", ".join(settings) or "the settings above"
     return {name: value for name, value in rows.items() if value not in (None, "auto", [])}
 
