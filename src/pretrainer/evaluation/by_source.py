@@ -39,7 +39,7 @@ def fair_strides(sizes: Mapping[str, int], budget: int, minimum: int = 0) -> dic
     The shares are equal, and at least `minimum`. A source that is smaller than its share is scored
     whole, and leaves the rest to the others.
     """
-    strides = {}
+    strides: dict[str, int] = {}
     remaining = float(budget)
     for name in sorted(sizes, key=sizes.__getitem__):
         share = remaining / (len(sizes) - len(strides))
