@@ -116,7 +116,9 @@ def compare(teacher: Mapping[str, float], tokens: int, seeds: int) -> None:
 
     distilled = repeated("distilled", DISTILLED, tokens)
     plain = repeated("plain", PLAIN, tokens)
-    longer = repeated("longer", PLAIN, speed(plain) * seconds(distilled))
+    # A longer run gets a larger batch, which is faster, so its speed is measured first.
+    pilot = repeated("pilot", PLAIN, speed(plain) * seconds(distilled), count=1)
+    longer = repeated("longer", PLAIN, speed(pilot) * seconds(distilled))
     with_teacher = seconds(distilled) + teacher["seconds"]
     longest = repeated("longest", PLAIN, speed(longer) * with_teacher, count=1)
     results = {
