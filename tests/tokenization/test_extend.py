@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pretrainer.model_io.edit.bigram_init import bigram_features
 from pretrainer.tokenization.extend import extend_tokenizer
 from pretrainer.tokenization.load import load_tokenizer
 from pretrainer.tokenization.train import train_tokenizer
@@ -131,6 +132,31 @@ def test_new_embeddings_start_at_the_mean_of_their_pieces_and_can_train_alone(
         assert name not in embeddings or not torch.equal(weight[token_id], new[name][token_id])
 
 
+@pytest.mark.parametrize("family", ["llama", *thorough("gpt2", "gemma2", "phi")])
+def test_bigram_features_keep_old_rows_and_make_new_tokens_as_likely_as_they_are(
+    family, tokenizer, text
+):
+    base = random_hf_model(family, "base", tokenizer)
+    embeddings = base.get_input_embeddings().weight.data
+    embeddings += 4 * embeddings[0]  # as after training, the hidden states share a large mean
+    base.save_pretrained("base")
+    succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 40, "--init", "bigrams")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    for name, weight in base.state_dict().items():
+        assert torch.equal(model.state_dict()[name][: len(weight)], weight)
+    ids = torch.tensor(load_tokenizer("out").encode(Path(text).read_text())[:4096]).view(-1, 32)
+    predicted = model(ids).logits.softmax(-1).mean((0, 1))[tokenizer.size :]
+    counted = ids.flatten().bincount(minlength=model.config.vocab_size)[tokenizer.size :] / 4096
+    assert (predicted - counted).abs().sum() < 0.2 * counted.sum()
+
+
+def test_tokens_with_the_same_neighbours_get_the_same_bigram_features():
+    ids = torch.tensor([0, 1, 3, 0, 2, 3, 4, 5, 6] * 50)
+    features = bigram_features(ids, vocab_size=8, rank=5)
+    torch.testing.assert_close(features[1], features[2], atol=1e-2, rtol=0)
+    assert features[1] @ features[5] < 0.5 and not features[7].any()
+
+
 def test_the_result_is_the_same_every_time(tokenizer):
     first, second = (
         extend_tokenizer(tokenizer, new_language_text(99, 0), 80, "x") for _ in range(2)
@@ -146,6 +172,10 @@ def test_what_cannot_be_extended_is_refused(tokenizer, text):
     assert "needs no new token" in refused(*args, "digits.txt", "--add", 5)
     assert "add:" in refused(*args, text, "--add", 0)
     assert "cannot be extended" in refused(*args[:2], "words", *args[3:], text, "--add", 5)
+    random_hf_model("bert", "encoder", tokenizer)
+    bigrams = [text, "--add", 5, "--init", "bigrams"]
+    assert "not a causal" in refused(*args[:2], "encoder", *args[3:], *bigrams)
+    assert "init:" in refused(*args, *bigrams[:-1], "random")
     assert not Path("out").exists()
 
 

@@ -67,6 +67,7 @@ def extend_tokenizer(
     out: Name,
     *,
     add: int | str,
+    init: str = "mean",
     trust_remote_code: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
@@ -77,6 +78,8 @@ def extend_tokenizer(
         data: The text to learn the new tokens from, in any form that `data.train` takes.
         out: A new or empty folder for the extended model.
         add: The maximum number of tokens to add.
+        init: How the new embeddings start. `mean` averages the subwords that each token replaces.
+            `bigrams` adds what the text's bigram counts say, and runs the model in fp32 to do so.
         **reading: Options for reading the data, as for `train_tokenizer`.
 
     Returns:
@@ -86,7 +89,7 @@ def extend_tokenizer(
     from pretrainer.data.config import DataConfig
     from pretrainer.tokenization.config import ExtendOptions
 
-    count = ExtendOptions.parse({"add": add}).add
+    options = ExtendOptions.parse({"add": add, "init": init})
     corpora = DataConfig.parse({"train": data, **check_reading_keys(reading)}, "data.").corpora(
         "train"
     )
@@ -100,4 +103,4 @@ def extend_tokenizer(
     source = find_model(os.fspath(model), trust_remote_code=trust_remote_code)
     from pretrainer.model_io.edit.extend_vocabulary import extend_model
 
-    return extend_model(source, sample_text(files)[0], count, folder)
+    return extend_model(source, sample_text(files)[0], options, folder)

@@ -349,7 +349,8 @@ def _convert(args: Namespace) -> Outcome:
 def _tokenizer(args: Namespace) -> Outcome:
     reading, objective = _split_overrides(args)
     if args.action == "extend":
-        options = {"add": args.add, "trust_remote_code": args.trust_remote_code, **reading}
+        options = {"add": args.add, "init": args.init, "trust_remote_code": args.trust_remote_code}
+        options |= reading
         result = pretrainer.extend_tokenizer(args.model, _corpora(args), args.out, **options)
         return result, format_values(result)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}

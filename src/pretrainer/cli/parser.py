@@ -435,6 +435,8 @@ def _add_tokenizer_commands(commands: Any) -> None:
     _argument(parser, "out", "OUT", OUT_FOLDER_HELP)
     _add_data(parser, "the text to learn new tokens from")
     _argument(parser, "--add", "N", "the maximum number of tokens to add", required=True)
+    text = "how the new embeddings start: mean, or bigrams for a script that the model hardly knows"
+    _argument(parser, "--init", "HOW", text, default="mean")
 
 
 def _add_vocab_commands(commands: Any) -> None:

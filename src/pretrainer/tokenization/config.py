@@ -72,6 +72,7 @@ class ExtendOptions(Section):
     """The options of `pretrainer tokenizer extend`."""
 
     add: Count
+    init: Literal["mean", "bigrams"] = "mean"
 
 
 class CountOptions(Section):

@@ -1,4 +1,4 @@
-"""Adds tokens to a model. Each new embedding is the mean of the subwords that it replaces."""
+"""Adds tokens to a model. A new embedding starts from the mean of the subwords it replaces."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,33 +9,52 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.model_io.edit.bigram_init import add_bigram_features
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
-from pretrainer.models.build import build_on_meta, inherited_weights
+from pretrainer.models.base import select_box
+from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
 from pretrainer.models.compose import with_vocab_size
+from pretrainer.parallel.shard_spec import Slices
+from pretrainer.tokenization.config import ExtendOptions
 from pretrainer.tokenization.extend import ExtendedTokenizer, extend_tokenizer
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _export_extended(
-    source: PretrainedSource, first_new: int, extended: ExtendedTokenizer, out: Path
+    source: PretrainedSource, extended: ExtendedTokenizer, texts: Sequence[str] | None, out: Path
 ) -> None:
-    """Export the model with embeddings for the new tokens, whose ids start at `first_new`."""
+    """Export the model with embeddings for the new tokens. `texts` give them bigram features."""
+    first_new = source.require_tokenizer().size
     size = extended.tokenizer.size
     arch = with_vocab_size(source.arch, size).with_settings(first_new_token=first_new)
     model = build_on_meta(arch)
     vocab_parameters = model.vocab_parameters()
     read = inherited_weights(*open_weights(source), arch)
 
-    def read_extended(name: str) -> Tensor:
+    def read_means(name: str, box: Slices | None = None) -> Tensor:
         if name not in vocab_parameters:
-            return read(name)
+            return read(name, box)
         values = read(name).to(torch.float32, copy=True)
         rows = values[0] if len(values) == 1 else values  # BART's bias is (1, vocab)
         rows[first_new:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.old_ids])
-        return values
+        return select_box(values, box)
+
+    fitted: dict[str, Tensor] = {}
+    if texts:
+        loaded: Any = build_with_weights(arch, read_means, "cpu").eval()
+        if arch.hf_model and loaded.output_head is None:
+            raise UserError(f"--init bigrams: {source.name} has an unusual output head. Use mean.")
+        encodings = extended.tokenizer.encode_batch(texts)
+        ids = torch.cat([torch.tensor(encoding.ids, dtype=torch.int64) for encoding in encodings])
+        add_bigram_features(loaded, ids, slice(first_new, size))
+        fitted = {name: loaded.get_parameter(name).detach() for name in vocab_parameters}
+        del loaded
+
+    def read_extended(name: str) -> Tensor:
+        return fitted[name] if name in fitted else read_means(name)
 
     export_model(
         model,
@@ -52,9 +71,9 @@ def _tokens_per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
 
 
 def extend_model(
-    source: PretrainedSource, texts: Sequence[str], count: int, out: Path
+    source: PretrainedSource, texts: Sequence[str], options: ExtendOptions, out: Path
 ) -> dict[str, Any]:
-    """Learn up to `count` new tokens from `texts`, export the model, and return a summary."""
+    """Learn new tokens from `texts`, export the model, and return a summary."""
     processor = source.require_processor()
     if processor.has_media:
         raise UserError(f"{source.name} takes images or audio too. Extend a model of text alone.")
@@ -62,7 +81,11 @@ def extend_model(
         raise UserError(
             f"The tokenizer of {source.name} cannot be extended. Use a model with one vocabulary."
         )
-    old = source.require_tokenizer()
+    arch = source.arch
+    is_causal = "lm" in arch.head.kinds and not (arch.decoder_layers or arch.sees_ahead)
+    if options.init == "bigrams" and not is_causal:
+        raise UserError(f"--init bigrams: {source.name} is not a causal language model. Use mean.")
+    old, count = source.require_tokenizer(), options.add
     extended = extend_tokenizer(old, texts, count, source.name)
     if not (added := len(extended.old_ids)):
         raise UserError(
@@ -71,7 +94,7 @@ def extend_model(
         )
     if added < count:
         notice(f"The text is enough for only {added:,} new tokens.")
-    _export_extended(source, old.size, extended, out)
+    _export_extended(source, extended, texts if options.init == "bigrams" else None, out)
     return {
         "path": str(out),
         "vocab_size": extended.tokenizer.size,
