@@ -11,7 +11,7 @@ from common import BASE, DATA, machine, pretrainer, table
 
 EXTEND = ["tokenizer", "extend", BASE, "runs/taiwan-extended", "--data", "data/zh-tw/train.txt"]
 STAGES = {
-    "extended": [*EXTEND, "--add", 4000],
+    "extended": [*EXTEND, "--add", 4000, "--init", "bigrams"],
     **{name: ["train", f"taiwan-{name}"] for name in ("embeddings", "language", "context", "chat")},
 }
 HELD_OUT = {"Chinese": "data/zh-tw/valid.txt", "English": "data/english/valid.txt"}

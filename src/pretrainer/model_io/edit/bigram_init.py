@@ -74,8 +74,8 @@ def _match_frequencies(logits: LazyLogits, frequencies: Tensor, new: slice) -> N
 def add_bigram_features(model: ModelBase, ids: Tensor, new: slice) -> None:
     """Change the rows `new` of a causal model's embeddings and output head, in place.
 
-    `ids` is the text. The features go in the directions in which the last hidden states are smallest. So they hardly
-    change any logit until training teaches the blocks to use them.
+    `ids` is the text. The features go in the directions in which the last hidden states are
+    smallest, so they hardly change any logit until training teaches the blocks to use them.
     """
     hidden = _probe(model, ids).hidden
     width = hidden.shape[1]

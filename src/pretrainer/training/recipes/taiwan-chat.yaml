@@ -1,4 +1,4 @@
-# Stage 4 of 4: tuning on replies, in the model's own template. Adapters leave the rest in place.
+# Step 4 of 4: tuning on replies, in the model's own template. Adapters leave the rest in place.
 out: runs/taiwan-chat
 objective: {name: sft, packing: true}
 model: {path: runs/taiwan-context, lora: {rank: 16}}

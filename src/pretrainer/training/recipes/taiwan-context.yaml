@@ -1,4 +1,4 @@
-# Stage 3 of 4: YaRN doubles the context to 16,384. A CPU can afford only to settle the model into
+# Step 3 of 4: YaRN doubles the context to 16,384. A CPU can afford only to settle the model into
 # the new angles on shorter examples; taiwan-13b-context trains at the whole length.
 out: runs/taiwan-context
 model:
