@@ -52,10 +52,10 @@ def read_keys(source: ConfigSource, overrides: Sequence[str]) -> dict[str, Any]:
     if any(x.startswith("out=") for x in (source, *overrides) if isinstance(x, str)):
         raise UserError("out: a branch's folder is the argument after the checkpoint. Remove out=.")
     settings.pop("out", None)
-    data = settings.get("data")
-    for split in ("train", "valid"):  # one entry replaces the parent's entries too
-        if isinstance(data, dict) and isinstance(data.get(split), dict):
-            data[split] = [data[split]]
+    for name, key in (("data", "train"), ("data", "valid"), ("validation", "tasks")):
+        section = settings.get(name)
+        if isinstance(section, dict) and isinstance(section.get(key), dict):
+            section[key] = [section[key]]  # one entry replaces the parent's entries too
     return flatten(settings)
 
 
