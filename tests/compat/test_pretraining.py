@@ -186,7 +186,7 @@ def test_launch_and_deepspeed_flags_become_parallel_settings():
         config["train"].items()
         >= {"precision": "fp16", "batch_size": 16, "activation_checkpointing": True}.items()
     )
-    assert config["optim"]["clip"] == 2
+    assert config["optim"]["clip"] == 2 and config["optim"]["spike_threshold"] is None
     assert succeed(*pretrain(*flags))["step"] == 2
     for more in (
         ["--virtual_pipeline_model_parallel_size", 2], ["--distribute_checkpointed_activations"],

@@ -64,6 +64,7 @@ def test_training_arguments_are_taken_over_and_lost_state_is_reported(corpus):
         "the order of its data" in log and "moments" not in log and "next learning rate" not in log
     )
     config = yaml.safe_load(Path("a/config.yaml").read_text())
+    assert config["optim"]["spike_threshold"] is None
     assert (config["data"]["seq_len"], config["train"]["steps"]) == (128, 200)
     assert (config["optim"]["decayed"], config["optim"]["betas"]) == ("all_but_biases", [0.9, 0.95])
     assert "next learning rate was 0.001112" in command(*args, "out=b", "optim.lr=0.001").err

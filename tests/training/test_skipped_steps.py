@@ -108,10 +108,24 @@ def test_other_ranks_resume_the_window_and_skip_alike(layout, corpus, guarded):
     assert losses(Path("run")) == pytest.approx(losses(guarded), abs=1e-3)
 
 
-def test_a_resume_may_turn_skipping_off(corpus):
-    fit(corpus, "run", "train.steps=22", "train.stop_at=14", callbacks=PLANTED)
-    fit(corpus, "run", "train.steps=22", "optim.spike_threshold=null", callbacks=PLANTED)
+def test_a_resume_may_turn_skipping_off_and_trackers_get_the_skip(corpus):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    keys = ["train.steps=16", "log.tensorboard=true"]
+    fit(corpus, "run", *keys, "train.stop_at=14", callbacks=PLANTED)
+    fit(corpus, "run", *keys, "optim.spike_threshold=null", callbacks=PLANTED)
     assert list(skips("run")) == [14]
+    logged = events.EventAccumulator("run/tensorboard").Reload()
+    for name in ("skipped", "spike_score"):
+        assert [x.step for x in logged.Scalars(f"train/{name}")] == [14]
+
+
+@pytest.mark.thorough
+def test_a_branch_keeps_the_window_unless_its_learning_rate_jumps(corpus):
+    fit(corpus, "run", "train.steps=22", "train.stop_at=13", "optim.lr=0.01")
+    pretrainer.branch("run", "same", callbacks=PLANTED)
+    assert skips("same") == EXPECTED
+    pretrainer.branch("run", "faster", None, "optim.lr=0.05", callbacks=PLANTED)
+    assert not skips("faster")
 
 
 @pytest.mark.thorough
@@ -134,17 +148,13 @@ def test_a_lasting_rise_ends_the_skipping_and_points_to_branch(corpus, capsys):
 
 
 @pytest.mark.parametrize(
-    "keys",
-    [
-        ["train.batch_size=8"],
-        ["stages=[{until: 0.7, weights: [1, 0]}, {weights: [0, 1]}]"],
-    ],
+    "key", ["train.batch_size=8", "stages=[{until: 0.7, weights: [1, 0]}, {weights: [0, 1]}]"]
 )
-def test_a_harder_source_is_trained_on(keys, corpus, trained):
+def test_a_harder_source_is_trained_on(key, corpus, trained):
     Path("hard.txt").write_text("\n".join(noise(60 + extra) for extra in range(40)) + "\n")
     sources = f"[{{path: {corpus}, weight: 199}}, {{path: hard.txt, weight: 1}}]"
     tokenizer = [f"tokenizer.path={trained}/model", "tokenizer.vocab_size=auto"]
-    assert fit(sources, "run", "train.steps=40", *tokenizer, *keys)["skipped_steps"] == 0
+    assert fit(sources, "run", "train.steps=40", *tokenizer, key)["skipped_steps"] == 0
     curve = losses(Path("run"))
     assert max(curve[20:]) > min(curve[15:25]) + 0.75  # as large as a spike in one source
 
