@@ -128,6 +128,12 @@ def test_runs_that_are_training_diverged_or_damaged(copy):
     assert "diverged: step 21 was skipped: not finite (loss not finite)" in marks
 
 
+def test_a_run_shows_the_best_step_that_it_exported(copy):
+    edit_json(Path(copy("a", loss=0.1234), "model/pretrainer.json"), {"training.step": 90})
+    header, row = command("compare", "a").out.splitlines()[:2]
+    assert row.split()[2] == "0.1234" and row[: header.index("at step") + 7].endswith(" 90")
+
+
 def test_a_sweep_stands_for_its_trials_including_failed_ones(copy):
     copy("sweep/optim.lr=1", {"optim.lr": 1}), copy("sweep/optim.lr=2", {"optim.lr": 2})
     Path("sweep/logs").mkdir()

@@ -54,9 +54,14 @@ def _short(metric: str) -> str:
     return "bits/byte" if metric == "bits_per_byte" else metric
 
 
+def _format_score(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.4f}" if abs(value) < 1000 else f"{value:.3g}"
+
+
 def _scores(title: str, result: Result, *path: str) -> Column:
-    values = [score(run, *path) for run in result["runs"]]
-    return Column(title, [MISSING if value is None else f"{value:.4f}" for value in values])
+    return Column(title, [_format_score(score(run, *path)) for run in result["runs"]])
 
 
 def score_columns(result: Result) -> list[Column]:
@@ -72,6 +77,9 @@ def score_columns(result: Result) -> list[Column]:
     for source, name in source_metrics(result):
         title = f"{source}: {_short(name)}"
         columns.append(_scores(title, result, "valid", "sources", source, name))
+    steps = [run["valid_step"] for run in runs]
+    if any(run["valid_step"] not in (None, run["step"]) for run in runs):
+        columns.append(Column("at step", [MISSING if x is None else f"{x:,}" for x in steps]))
     for suite, name in task_metrics(result):
         columns.append(_scores(f"{suite}: {name}", result, "tasks", suite, name))
     return columns

@@ -18,6 +18,7 @@ from pretrainer.training.report.page import grid, note, section
 
 UNITS: dict[Unit, str] = {"tokens": "tokens", "step": "steps", "seconds": "training time"}
 LOG_AXIS_RATIO = 8  # between the longest and the shortest run
+BLOWN_UP_LOSS = 30  # times the lowest; on a linear axis, it would flatten every other curve
 _OTHER_LOSS = {"objective.name", "data.train", "data.seq_len", "stages", "tokens in data.train"}
 FindCurve = Callable[[History], Curve]
 
@@ -91,6 +92,9 @@ class Curves:
             points = self._placed(run, [point for point in find(run.history) if point[0] >= first])
             markers = None if len(self._runs) <= COLORS or len(points) == 1 else False
             series.append(Series(run.name, points, style, markers=markers))
+        values = [value for one in series for _, value in one.points]
+        if values and min(values) > 0 and max(values) > BLOWN_UP_LOSS * max(1, min(values)):
+            y = replace(y, log=True)
         x = self._late_x if second_half else self._x
         return chart(title, series, x, y, self._marks(skips), legend=False)
 

@@ -76,7 +76,8 @@ def find_differences(runs: Sequence[StoredRun]) -> tuple[dict[str, list[Any]], l
     requested = [flatten(x.requested) | {"--skip": _skipped_batches(x)} for x in manifests]
     resolved = list(map(_resolved, manifests))
     same_data = {f"data.{split}": _same_corpora(manifests, split) for split in ("train", "valid")}
-    chosen, derived = [], []
+    chosen: list[str] = []
+    derived: list[str] = []
     for key in dict.fromkeys(key for values in resolved for key in values):
         if not _matters(key) or same_data.get(key):
             continue

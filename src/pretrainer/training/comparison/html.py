@@ -80,7 +80,8 @@ def _differences(names: Sequence[Markup], result: Result, keys: Sequence[Column]
 
 def _switches(names: Sequence[Markup]) -> Markup:
     """Return the legend, which chooses the x axis, hides runs and highlights them."""
-    units, runs, rules = [], [], []
+    units: list[Markup] = []
+    runs, rules = [], []
     for unit, title in UNITS.items():
         checked = None if units else ""
         radio = tag("input", type="radio", name="unit", id=f"by-{unit}", checked=checked)

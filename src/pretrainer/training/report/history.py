@@ -86,7 +86,7 @@ class History:
         # With a power of two, a branch's points coincide with its parent's more often.
         steps_per_point = 2 ** max(0, math.ceil(math.log2(size / BYTES_PER_LINE / max_points)))
 
-        def read_file() -> Self:
+        def read_file() -> Any:
             history = cls(steps_per_point)
             with path.open("rb") as file:
                 history._add_lines(file)
@@ -137,7 +137,7 @@ class History:
 
     def _add_mean(self, name: str, lines: list[Line], middle: float) -> None:
         """Add a point. A spike that the mean would hide is drawn as well, at its own step."""
-        values = [value for line in lines if is_number(value := line.get(name))]
+        values: list[float] = [line[name] for line in lines if is_number(line.get(name))]
         if not values:
             return
         mean, peak = statistics.fmean(values), max(values)
