@@ -14,21 +14,22 @@ import numpy as np
 from pretrainer.training.scaling_law.stored import DataFacts, Optimum, Source
 
 FLOOR = 0.15  # the loss at infinite compute, as a share of the loss of guessing
-ONSET = 0.15  # how much more slowly the loss falls while it is near that of guessing
+ONSET = 0.25  # how much more slowly the loss falls while it is near that of guessing
 # Size and tokens grow alike (Hoffmann et al., 2022), and `auto`'s learning rate is right. The
 # strengths say how far the points must spread to outweigh that, as a sum of squares of log(FLOPs).
 SIZE_SLOPE, SIZE_PRIOR_STRENGTH = 0.5, 4.0
 LR_SLOPE, LR_PRIOR_STRENGTH = 0.0, 9.0
 TREND_REACH = 100  # beyond this multiple of the largest budget, those two slopes hold again
 DEFAULT_CURVATURE = 0.02  # see `Optimum.curvature`
-# Repeats are worth at most this many times the objective's default epochs. For `lm` that makes 16,
-# where Muennighoff et al. (2023) found 15.
-REPEAT_LIMIT = 4
+# However much is spent on a corpus of U tokens, it teaches no more than 30 U² FLOPs would on new
+# text. That is the limit of the law of Muennighoff et al. (2023), and small corpora agree with it.
+SATURATION = 30
+LM_EPOCHS = 4  # an objective with more default epochs gets that much more from a corpus
 
 
 @dataclass(frozen=True)
 class Repeats:
-    """Says what a run's tokens are worth, if they repeat the data."""
+    """Says what compute is worth on a corpus that runs out."""
 
     sources: Sequence[Source]
     default_epochs: int  # of the objective
@@ -37,16 +38,13 @@ class Repeats:
         """Return how often a run passes over the corpus that its average token comes from."""
         return sum(x.share * (x.share * tokens / x.tokens) for x in self.sources)
 
-    def worth(self, tokens: float) -> float:
-        """Return the share of the run's tokens that would teach as much if all were new."""
-        limit = REPEAT_LIMIT * self.default_epochs
-        useful = 0.0
+    def worth(self, flops: float) -> float:
+        """Return the share of `flops` that would reach the same loss on endless data."""
+        worth = 0.0
         for source in self.sources:
-            epochs = source.share * tokens / source.tokens
-            if epochs > 1:
-                epochs = 1 - limit * math.expm1((1 - epochs) / limit)
-            useful += epochs * source.tokens
-        return useful / tokens
+            tokens = source.tokens / source.share * self.default_epochs / LM_EPOCHS
+            worth += source.share / (1 + flops / (SATURATION * tokens**2))
+        return worth
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,6 @@ class Curves:
         data: DataFacts,
         default_epochs: int,
     ) -> None:
-        self.optima = optima
         self.repeats = Repeats(data.sources, default_epochs)
         # A best size at the edge only bounds the optimum.
         sized = [x for x in optima if x.curvature is not None] or optima[-1:]
@@ -129,11 +126,8 @@ class Curves:
         factors = [math.log(factor) for factor in lr_factors]
         self._lr = _Line.fit([x.flops for x in optima], factors, LR_SLOPE, LR_PRIOR_STRENGTH)
         self._scale = _LossScale([x.loss for x in optima], data.uniform_loss)
-
-    @property
-    def _loss(self) -> _Line:
-        useful = [x.flops * self.repeats.worth(x.tokens) for x in self.optima]
-        return _Line.fit(useful, [self._scale.stretch(x.loss) for x in self.optima])
+        useful = [x.flops * self.repeats.worth(x.flops) for x in optima]
+        self._loss = _Line.fit(useful, [self._scale.stretch(x.loss) for x in optima])
 
     @property
     def falls(self) -> bool:
@@ -148,12 +142,12 @@ class Curves:
         return math.exp(self._lr(flops))
 
     def loss_on_new_data(self, flops: float) -> float:
-        """Return the loss at the best size, if no token were repeated."""
+        """Return the loss at the best size, if there were no end to the data."""
         return self._scale.loss(self._loss(flops))
 
-    def loss(self, flops: float, tokens: float) -> float:
-        """Return the loss at the best size, for a run of `tokens` from the ladder's data."""
-        return self.loss_on_new_data(flops * self.repeats.worth(tokens))
+    def loss(self, flops: float) -> float:
+        """Return the loss at the best size, on the ladder's data."""
+        return self.loss_on_new_data(flops * self.repeats.worth(flops))
 
     def size_penalty(self, flops: float, flops_per_token: float) -> float:
         """Return the share by which the loss rises, if the model is not of the best size."""

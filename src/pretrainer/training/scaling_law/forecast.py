@@ -19,6 +19,7 @@ from pretrainer.training.sweep.trial import as_text
 SEED_NOISE = 0.005  # the share by which the loss of one run varies
 MIN_DRIFT = 0.01  # the error at 10 times the largest budget, however well the back-test went
 TESTED_REACH = 30  # a forecast beyond this multiple of the largest budget gets a warning
+MIN_WORTH = 1 / 3  # of the compute, below which memorising decides the loss
 MAX_SIZE_RATIO = 4  # to the best size, beyond which no trial says what the loss is
 
 
@@ -65,7 +66,7 @@ class Forecaster:
         flops, size = actual.flops, curves.flops_per_token(actual.flops)
         auto_lr = self.runs.at(self.runs.build(actual.layers, actual.width), actual.budget).lr
         pairs = {
-            "loss": (curves.loss(flops, flops / size), actual.loss),
+            "loss": (curves.loss(flops), actual.loss),
             "parameters": tuple(map(self.runs.parameters, (size, actual.flops_per_token))),
             "lr": (auto_lr * curves.lr_factor(flops), actual.lr),
         }
@@ -84,29 +85,29 @@ class Forecaster:
         """Return how many times `flops` lies above or below the ladder, or 1 if within it."""
         return max(1, flops / self.law.optima[-1].budget, self.law.optima[0].budget / flops)
 
-    def error(self, flops: float, tokens: float, flops_per_token: float) -> float:
+    def error(self, flops: float, flops_per_token: float) -> float:
         """Return the share by which the predicted loss may be off.
 
         The worst back-test gives the error for each factor of 10 in compute. It grows faster than
         the distance, since a wrong slope and a wrong bend both add to it. The corrections for
-        repeated data and for another size are counted in full, as they are partly assumed.
+        repeated data and for another size add to it too, since they are partly assumed.
         """
         drifts = (abs(x["loss"]["error"]) / math.log10(x["extrapolation"]) for x in self.backtests)
         decades = math.log10(self.reach(flops))
         drift = max(MIN_DRIFT, *drifts) * decades * (1 + decades) / 2
-        repeats = self.curves.loss(flops, tokens) / self.curves.loss_on_new_data(flops) - 1
+        repeats = self.curves.loss(flops) / self.curves.loss_on_new_data(flops) - 1
         size = self.curves.size_penalty(flops, flops_per_token)
-        return SEED_NOISE + drift + abs(repeats) + size
+        return SEED_NOISE + drift + abs(repeats) / 2 + size
 
     def _warnings(self, run: Run) -> list[str]:
         curves, largest = self.curves, self.law.optima[-1]
         epochs, limit = curves.repeats.epochs(run.tokens), max_epochs(self.runs.config)
         warnings = []
-        if epochs > limit:
+        if epochs > limit or curves.repeats.worth(run.flops) < MIN_WORTH:
             warnings.append(
                 f"the data cannot support this forecast. The run's {quantity(run.tokens)} tokens "
-                f"repeat it {epochs:,.0f} times, and after about {limit} a model memorises it and "
-                f"may get worse. On new data of the same kind, the loss would be about "
+                f"are {epochs:,.1f} epochs, so the model will memorise the data, and may end far "
+                f"worse than predicted. On new data of the same kind, the loss would be about "
                 f"{curves.loss_on_new_data(run.flops):.3g}. Add data, or lower the budget."
             )
         if not curves.falls or largest.loss >= self.law.optima[-2].loss:
@@ -130,8 +131,8 @@ class Forecaster:
     def predict(self, run: Run, settings: dict[str, Any]) -> dict[str, Any]:
         """Return the `prediction` of `sweep` and `plan`. `settings` join the run's overrides."""
         curves, size = self.curves, run.size.flops_per_token
-        loss = curves.loss(run.flops, run.tokens) * (1 + curves.size_penalty(run.flops, size))
-        error = self.error(run.flops, run.tokens, size)
+        loss = curves.loss(run.flops) * (1 + curves.size_penalty(run.flops, size))
+        error = self.error(run.flops, size)
         warnings = self._warnings(run)
         return {
             "flops": run.flops,

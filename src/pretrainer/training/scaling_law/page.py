@@ -32,7 +32,7 @@ def _against_compute(forecaster: Forecaster, prediction: Row) -> list[Markup]:
     target = prediction["flops"]
     budgets = np.geomspace(optima[0]["flops"], target, CURVE_POINTS).tolist()
     fits: dict[str, Callable[[float], float]] = {
-        "loss": lambda flops: curves.loss(flops, flops / curves.flops_per_token(flops)),
+        "loss": curves.loss,
         "parameters": lambda flops: runs.parameters(curves.flops_per_token(flops)),
         "lr": lambda flops: forecaster.best_run(flops).lr,
     }

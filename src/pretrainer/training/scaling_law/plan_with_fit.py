@@ -37,8 +37,7 @@ MAX_RATIO = 2  # by which a given learning rate or batch size may differ without
 
 def _ladder_config(law: ScalingLaw, folder: Path) -> Config:
     """Return the config of the ladder's trials, without the keys of the machine they ran on."""
-    config = Config.parse(law.config)
-    requested = Config.parse(law.requested)
+    config, requested = Config.parse(law.config), Config.parse(law.requested)
     for key in SECTIONS:
         section = getattr(config, key)
         if section and section.path and not getattr(requested, key).path:

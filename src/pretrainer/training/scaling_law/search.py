@@ -116,7 +116,6 @@ class BudgetSearch:
             loss=self.losses[best],
             layers=run.size.arch.layers,
             width=run.size.arch.hidden_size,
-            tokens=run.tokens,
             flops_per_token=math.exp(log_size),
             lr=self._runs[best.size].lr * 2**doublings,
             curvature=curvature,

@@ -12,6 +12,7 @@ from pretrainer.core.config import Count, Section, Whole
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import DamagedFile, read_versioned, user_path, write_versioned
 from pretrainer.core.secrets import without_url_secrets
+from pretrainer.training.config import Config
 
 FILE = "scaling_law.json"
 PAGE = "scaling_law.html"
@@ -35,7 +36,6 @@ class Optimum(Section):
     loss: PositiveFloat
     layers: Count
     width: Count
-    tokens: PositiveFloat
     flops_per_token: PositiveFloat  # interpolated between sizes
     lr: PositiveFloat  # interpolated between rates, for a model of `layers` and `width`
     # The rise of log(loss) with the squared log of the size's ratio to the best. It is None if
@@ -72,6 +72,13 @@ class ScalingLaw(Section):
     @classmethod
     def _without_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_url_secrets(values)
+
+    @field_validator("config")
+    @classmethod
+    def _check_config(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if Config.parse(values).data.seq_len == "auto":
+            raise ValueError("it has no data.seq_len.")
+        return values
 
     @field_validator("optima")
     @classmethod

@@ -22,7 +22,7 @@ from pretrainer.training.sweep.monitor import without_repeats
 from pretrainer.training.sweep.runner import Sweep, open_sweep
 from pretrainer.training.sweep.trial import TrialResult, failure, make_trial
 
-TOKENS_PER_WEIGHT = 5  # only a first guess, which the trials correct
+TOKENS_PER_WEIGHT = 4  # only a first guess, which the trials correct
 MAX_SHARED_REACH = 100  # the vocabulary and length suit at most this multiple of the largest budget
 
 
