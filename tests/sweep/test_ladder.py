@@ -107,7 +107,7 @@ def test_another_forecast_trains_nothing(ladder, keys):
         (["train.steps=5", *LADDER], "train.steps"),
         (["model.width=32", *LADDER], "model.width"),
         (["model.size=tiny", *LADDER], "model.size"),
-        (["model.heads=7", *LADDER], "model.heads"),
+        (["model.heads=7", *LADDER], "model: set model.heads"),
         (["optim.lr=0.01", *LADDER], "optim.lr"),
         (["model.path=base", *LADDER], "model.path"),
         (["train.stop_at=3", *LADDER], "train.stop_at"),

@@ -61,7 +61,8 @@ def forecaster_of(runs, optima, corpus_tokens=1e15):
         sources=[Source(tokens=corpus_tokens, share=1)],
         uniform_loss=math.log(VOCAB_SIZE),
     )
-    law = ScalingLaw(requested={}, config={}, data=data, optima=optima, predicted_flops=1e20)
+    config = runs.config.plain()
+    law = ScalingLaw(requested={}, config=config, data=data, optima=optima, predicted_flops=1e20)
     return Forecaster(law, runs)
 
 

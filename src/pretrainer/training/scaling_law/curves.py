@@ -65,7 +65,7 @@ class _Line:
         center, level = xs.mean(), np.mean(values)
         spread = (xs - center) @ (xs - center)
         covariance = (xs - center) @ (np.array(values) - level)
-        slope = (covariance + strength * prior) / (spread + strength)
+        slope = (covariance + strength * prior) / (spread + strength) if spread else prior
         last = xs.max() + math.log(TREND_REACH) if strength else math.inf
         return cls(float(center), float(level), float(slope), prior, float(last))
 

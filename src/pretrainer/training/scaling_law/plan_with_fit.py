@@ -79,6 +79,8 @@ def _inherit(given: Config, ladder: Config, law: ScalingLaw) -> Config:
     known = [_values(config) for config in versions]
     known[-1]["tokenizer.vocab_size"] = law.data.vocab_size
     settings = ladder.plain()
+    if given.train.budget:  # a batch that was set for the ladder may not suit this budget
+        settings["train"]["batch_size"] = "auto"
     for key, value in flatten(given.model_dump(mode="json", exclude_unset=True)).items():
         if key.partition(".")[0] not in FIXED or key.endswith(HARMLESS):
             assign(settings, key, value)

@@ -114,7 +114,9 @@ class Runs:
         for layers, width in SIZES:
             with suppress(UserError):
                 sizes.append(self.build(value_or(self.config.model.layers, layers), width))
-        return sizes or [self.build(*AUTO_SIZES[0])]  # which raises the reason
+        if not sizes:
+            self.build(*AUTO_SIZES[0])  # which raises the reason
+        return sizes
 
     def size_of(self, arch: Architecture) -> Size:
         work = self.examples.work._replace(teacher=None)  # a budget counts only the student
