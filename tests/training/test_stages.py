@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
+import torch
 
 import pretrainer
 from pretrainer.training.load_config import load_config
@@ -162,7 +163,8 @@ def test_every_stage_is_compiled_before_the_first_step(corpora, staged, tmp_path
 
     keys = tiny(*KEYS, "train.compile=true", "validation.every=null")
     keys += [f"data.train={corpora}", f"out={tmp_path}/run"]
-    pretrainer.train(None, *keys, callbacks=[CountGraphs()])
+    with torch.compiler.set_stance(force_backend="eager"):  # tracing decides what is recompiled
+        pretrainer.train(None, *keys, callbacks=[CountGraphs()])
     assert graphs[0] >= 3 and set(graphs) == {graphs[0]}
     assert losses(tmp_path / "run") == pytest.approx(losses(staged[0]), abs=2e-3)
 

@@ -181,7 +181,8 @@ def describe_change(now: Any, *known: Any) -> str:
                 if value != new[key]
             ]
         candidates.append(changes)
-    return f"{'; '.join(min(candidates, key=len))} (`pretrainer branch` allows other stages)"
+    nearest = min(candidates, key=len)
+    return f"{'; '.join(nearest)} (`pretrainer branch` allows other stages)"
 
 
 def with_used_entries(
