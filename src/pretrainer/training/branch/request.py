@@ -66,8 +66,9 @@ def inherited_config(parent: RunManifest) -> dict[str, Any]:
     for key in SPEED_KEYS:  # other ranks or another device may need other values
         if requested[key] == "auto":
             assign(values, key, "auto")
-    for key, value in {"hub": {}, "log.profile": None, "train.take_over": False}.items():
-        assign(values, key, value)
+    assign(values, "log.profile", None)
+    assign(values, "train.take_over", False)
+    values["hub"] = {}
     return values
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.copy import copy_checkpoint
 from pretrainer.core import storage
+from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.core.files import PARTIAL, DamagedFile, write_text
 from pretrainer.core.secrets import without_url_secrets
@@ -59,6 +60,7 @@ class BranchStart:
 
         if isinstance(step := self._comm.broadcast_object(read_step), str):
             raise DamagedFile(step)
+        notice(f"Copying {checkpoint}")
         copy_checkpoint(checkpoint, self._copies, step, self._comm)
         return checkpoint, step
 
