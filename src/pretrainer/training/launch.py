@@ -61,7 +61,7 @@ def _child_main(
     code: UserCode, settings: dict[str, Any], branch: Branch | None, *args: Any
 ) -> dict[str, Any]:
     code.register()
-    return _train_in_process_group(Config.parse(settings), *args, branch=branch)
+    return _train_in_process_group(Config.parse(settings), *args, branch)
 
 
 def _spawn_ranks(

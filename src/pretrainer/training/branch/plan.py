@@ -38,7 +38,9 @@ def _check_data(branch: Branch, config: Config, data: PreparedData, parent: RunM
     """Refuse data that has changed unasked, and say where a corpus cannot go on."""
     as_parent = config.replace(out=parent.config["out"])
     parent.require_same_teacher(as_parent, data)
-    if not any(key.startswith(("data.", "stages")) for key in branch.keys.keys() - {"data.workers"}):
+    if not any(
+        key.startswith(("data.", "stages")) for key in branch.keys.keys() - {"data.workers"}
+    ):
         parent.require_same_data(as_parent, data, _NAME_IT)
     now = describe_data(data)
     known = _fingerprints(parent.data["train"] + parent.data["valid"])
