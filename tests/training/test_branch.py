@@ -21,6 +21,7 @@ from forked import forked_command, signal_before_call
 from freeze_formats import FROZEN
 from support import (
     assert_same_run,
+    command,
     corpus_for,
     losses,
     refused,
@@ -171,6 +172,7 @@ def test_an_extended_run_does_not_jump_and_resumes_and_branches_exactly(parent):
         (["tokenizer.vocab_size=400"], "tokenizer.vocab_size was"),
         (["objective=mlm"], "objective.name was lm"),
         (["train.seed=1"], "train.seed was 0"),
+        (["data.version=1"], "data.version was 2"),
         (["train.precision=fp16"], "train.precision: "),
         (["data.seq_len=16"], "data.seq_len: "),
         (["data.train=missing.txt"], "data.train: "),
@@ -350,7 +352,9 @@ def test_a_released_run_is_branched_on_its_own_data_order(release, run):
         data.append("data.valid={path: sources/pairs.tsv, format: text}")
     succeed("branch", run, "b", *data, *QUICK)
     assert losses(Path("b")) == pytest.approx(recorded["losses"], rel=1e-4)
-    succeed("branch", run, "cool", *data, "--cooldown", 2, *QUICK)
+    # The run's own path to its corpus is gone. Alone in the mixture, the corpus keeps its order.
+    mixture = [f"data.train=[{other_corpus()}, sources/story.txt]", "stages=[{weights: [0, 1]}]"]
+    succeed("branch", run, "cool", *data[1:], *mixture, "--cooldown", 2, *QUICK)
     assert losses(Path("cool"))[:4] == losses(Path("b"))[:4]
 
 
@@ -370,3 +374,12 @@ def test_a_task_is_branched_with_new_data_and_dpo_only_with_its_own(parent):
     assert_same_run(Path("d"), Path("dpo"))
     new = f"data.train={corpus_for('dpo', seed=1)}"
     assert "data.train: dpo scored" in refused("branch", at("dpo", 3), "e", new)
+
+
+def test_data_that_has_changed_unasked_is_refused(corpus):
+    shutil.copy(corpus, "text.txt")
+    train("text.txt", "a", "train.steps=2", "train.stop_at=1", *QUICK)
+    Path("text.txt").write_text("\n".join(stories(121)), encoding="utf-8")
+    assert "text.txt has changed" in refused("branch", "a", "b")
+    assert not Path("b").exists()
+    assert "starts from its beginning" in command("branch", "a", "b", "data.train=text.txt").err

@@ -1,11 +1,9 @@
 """Refuses a branch that makes no sense, as far as its keys and the parent's records show it."""
 
-import math
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.console import duration
 from pretrainer.core.errors import UserError
 from pretrainer.optim.lr_phases import MIN_COOLDOWN_LR, lr_reached
 from pretrainer.training.branch.request import Branch, inherited_config, with_schedule_defaults
@@ -16,10 +14,12 @@ from pretrainer.training.run_dir.manifest import RunManifest, branch_may_change
 def _check_fixed_keys(branch: Branch, config: Config, parent: RunManifest) -> None:
     changes = parent.replace(config=inherited_config(parent)).changed_keys(config)
     fixed = [change for key, change in changes.items() if not branch_may_change(key)]
+    if config.data.version != (version := parent.config["data"]["version"]):
+        fixed.append(f"data.version was {version} and is {config.data.version}")
     if fixed:
         raise UserError(
             f"{'; '.join(fixed)}. A branch keeps its parent's model, tokenizer, objective, kind of "
-            "optimizer and seed. To change those, start a new run from the weights, with "
+            "optimizer and data order. To change those, start a new run from the weights, with "
             f"`pretrainer train model.path={shlex.quote(branch.checkpoint)} ...`."
         )
     if config.train.precision == "fp16" != parent.config["train"]["precision"]:
@@ -48,11 +48,12 @@ def _check_budget(branch: Branch, config: Config, state: Mapping[str, Any]) -> N
             f"train.steps: the parent's budget ends at this checkpoint, step {step}. Give a larger "
             f"one, which counts from step 0, such as train.steps={2 * step}."
         )
-    taken = f"{spent[unit]:,} {unit}" if unit != "minutes" else duration(state["seconds"])
-    total = math.ceil(spent[unit] + budget) if unit != "minutes" else round(spent[unit] + budget, 2)
+    taken, total = f"{spent[unit]:,}", f"{spent[unit] + budget}"
+    if unit == "minutes":
+        taken, total = f"{spent[unit]:.5g}", f"{spent[unit] + budget:.5g}"
     raise UserError(
-        f"train.{unit}: the budget counts from step 0, and the checkpoint has had {taken}. For "
-        f"{budget:,.15g} more {unit}, write train.{unit}={total}."
+        f"train.{unit}: the budget counts from step 0, and the checkpoint has had {taken} {unit}. "
+        f"For {budget:,.15g} more {unit}, write train.{unit}={total}."
     )
 
 

@@ -55,7 +55,11 @@ def load_branch_config(branch: Branch) -> Config:
 
     def from_checkpoint(checkpoint: Path) -> Config:
         state = parent.read_state(checkpoint)
-        return checked_config(branch, parent.parent_manifest(checkpoint, state["step"], run), state)
+        manifest = parent.parent_manifest(checkpoint, state["step"], run)
+        config = checked_config(branch, manifest, state)
+        if run and not storage.is_remote(run):
+            restore_objects(manifest.config, run)
+        return config
 
     path, run_dir = parent.locate(branch.checkpoint), RunDir(branch.out)
     run = parent.run_of(path)
@@ -63,9 +67,7 @@ def load_branch_config(branch: Branch) -> Config:
     steps = run_dir.checkpoints.steps()
     if steps and (manifest := run_dir.find_manifest(steps[-1])):
         config = repeated_config(branch, manifest)
-    else:
-        config = parent.use_checkpoint(path, from_checkpoint)
-    for folder in (run_dir.home, run):
-        if folder and not storage.is_remote(folder):
-            restore_objects(config.plain(), folder)
-    return config
+        if not run_dir.remote:
+            restore_objects(manifest.config, run_dir.home)
+        return config
+    return parent.use_checkpoint(path, from_checkpoint)

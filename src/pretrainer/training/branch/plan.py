@@ -1,6 +1,8 @@
 """Joins a branch's learning rate and data to its parent's, once the data is prepared."""
 
 import os
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pretrainer.core.config import flatten
@@ -8,6 +10,7 @@ from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.secrets import without_url_secrets
+from pretrainer.data.preprocess.summary import PreparedCorpus
 from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.lr_phases import CURVE_KEYS, LrPhase, continue_lr, rescale_lr
@@ -62,21 +65,36 @@ def _check_data(branch: Branch, config: Config, data: PreparedData, parent: RunM
             )
 
 
+def _with_weight(corpus: PreparedCorpus, weight: float | None) -> PreparedCorpus:
+    files = copy(corpus.corpus_files)
+    files.corpus = files.corpus.replace(weight=weight)
+    return replace(corpus, corpus_files=files)
+
+
+def _parent_data(parent: RunManifest, data: PreparedData) -> PreparedData:
+    """Return the parent's mixture: from the branch's corpora if it has them all, or else anew."""
+    known = {corpus.summary()["fingerprint"]: corpus for corpus in data.train}
+    if _fingerprints(parent.data["train"]) <= known.keys():
+        train = [_with_weight(known[x["fingerprint"]], x["weight"]) for x in parent.data["train"]]
+        return replace(data, train=train)
+    config = Config.parse(parent.config)
+    try:
+        data = prepare_data(config, data.processor, resumed=True, quiet=True)
+        parent.require_same_data(config, data, "")
+    except UserError as error:
+        raise UserError(
+            f"{error} An earlier release trained the parent, so a new mixture needs the parent's "
+            "data once more, to find its position in it. If that has moved, first branch with "
+            "only the new paths and train.stop_at=1, and then branch from there."
+        ) from None
+    return data
+
+
 def _parent_timeline(parent: RunManifest, data: PreparedData) -> Timeline:
     """Return the parent's timeline. A run of release 0.2 or earlier did not store one."""
     if parent.timeline:
         return parent.timeline
-    config = Config.parse(parent.config)
-    if describe_data(data)["train"] != parent.data["train"]:
-        try:
-            data = prepare_data(config, data.processor, resumed=True, quiet=True)
-            parent.require_same_data(config, data, "")
-        except UserError as error:
-            raise UserError(
-                "data.train: an earlier release trained the parent, so a new mixture needs the "
-                f"parent's own data once more, to find its position in it. {error}"
-            ) from None
-    return data.batch_sampler(config).timeline
+    return _parent_data(parent, data).batch_sampler(Config.parse(parent.config)).timeline
 
 
 def _new_timeline(
