@@ -93,7 +93,7 @@ def quoted_name(settings: Mapping[str, Any]) -> str:
 
 def _abbreviate(value: Any) -> str:
     """Return the first words and numbers of a value, or the last ones of what may be a path."""
-    text = "-".join(re.findall(r"[A-Za-z0-9_.]+", as_text(value)))
+    text = "-".join(re.findall(r"[A-Za-z0-9_.]+", as_text(value).replace("e+", "e")))
     kept = text[-MAX_VALUE_CHARS:] if isinstance(value, str) else text[:MAX_VALUE_CHARS]
     return kept.strip("-.")
 
