@@ -61,7 +61,8 @@ def _child_main(
     code: UserCode, settings: dict[str, Any], branch: Branch | None, *args: Any
 ) -> dict[str, Any]:
     code.register()
-    return _train_in_process_group(Config.parse(settings), *args, branch)
+    train = partial(_train_in_process_group, branch=branch)
+    return train(Config.parse(settings), *args)
 
 
 def _spawn_ranks(
