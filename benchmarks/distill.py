@@ -63,6 +63,8 @@ def measure(name: str, keys: Sequence[str], tokens: int, seed: int = 0) -> dict[
     """Train the run `name` in the current folder, unless its figures are already stored there."""
     stored = Path(f"{name}.json")
     if not stored.exists():
+        if Path(name).exists():  # a resume would count only the rest of its time
+            sys.exit(f"{Path(name).absolute()} is unfinished. Delete it.")
         clock = CpuClock()
         own = [f"out={name}", f"train.tokens={tokens}", f"train.seed={seed}"]
         result = pretrainer.train(None, *SHARED, *keys, *own, callbacks=[clock])

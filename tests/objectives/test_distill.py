@@ -19,6 +19,7 @@ from fitting import fit
 from stand_in_hub import COMMIT
 from support import (
     continue_args,
+    final_weights,
     random_hf_model,
     refused,
     spawn,
@@ -302,3 +303,11 @@ def test_a_teachers_own_code_runs_only_when_it_is_trusted(trusted, tokenizer, co
     else:
         assert re.match("objective.teacher: .*model.trust_remote_code=true", refused(*args))
     assert Path("ran").exists() == trusted
+
+
+@pytest.mark.thorough
+def test_an_unchanged_branch_equals_its_parent(trained, corpus):
+    keys = ["train.steps=4", "checkpoint.every=2", "checkpoint.keep=2"]
+    train(corpus, "parent", *taught_by(trained, *keys))
+    succeed("branch", "parent/checkpoints/step-2", "child")
+    torch.testing.assert_close(*map(final_weights, map(Path, ("child", "parent"))), rtol=0, atol=0)
