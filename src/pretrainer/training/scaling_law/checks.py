@@ -77,6 +77,17 @@ def _size_keys(config: Config) -> list[str]:
     return keys
 
 
+def require_even_steps(config: Config) -> None:
+    """Raise if a stage has a batch size or a length of its own."""
+    for index, stage in enumerate(config.stages or ()):
+        for key in ("batch_size", "seq_len"):
+            if getattr(stage, key):
+                raise UserError(
+                    f"stages[{index}].{key}: a scaling law is for runs whose steps are all alike. "
+                    "Remove it; a stage may change the weights."
+                )
+
+
 def check_config(config: Config) -> None:
     """Raise if the config sets what the ladder searches, or if its runs would not be comparable."""
     name, train = config.objective.name, config.train
@@ -105,13 +116,7 @@ def check_config(config: Config) -> None:
     for key, value in endings.items():
         if value:
             raise UserError(f"{key}: each trial of a ladder must spend its budget. Remove it.")
-    for index, stage in enumerate(config.stages or ()):
-        for key in ("batch_size", "seq_len"):
-            if getattr(stage, key):
-                raise UserError(
-                    f"stages[{index}].{key}: one value cannot suit all of a ladder's budgets. "
-                    "Remove it; a stage may change the weights."
-                )
+    require_even_steps(config)
     if objective.requirements.is_contrastive and train.batch_size == "auto":
         raise UserError(
             f"train.batch_size: the loss of {name} depends on the batch size, which would grow "

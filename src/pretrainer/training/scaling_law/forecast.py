@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.models.build import build_on_meta
@@ -45,6 +47,14 @@ class Forecaster:
     def best_run(self, flops: float) -> Run:
         size = self.runs.sizes[self.runs.nearest(self.curves.flops_per_token(flops))]
         return self.runs.at(size, flops).with_lr_times(self.curves.lr_factor(flops))
+
+    def best_lr(self, flops: float) -> float:
+        """Return the learning rate for the best size, even if that lies between two models."""
+        size = self.curves.flops_per_token(flops)
+        index = self.runs.nearest(size)
+        around = self.runs.sizes[max(0, index - 1) : index + 2]
+        points = np.log([(x.flops_per_token, self.runs.at(x, flops).lr) for x in around])
+        return math.exp(np.interp(math.log(size), *points.T)) * self.curves.lr_factor(flops)
 
     def describe_optima(self) -> list[dict[str, Any]]:
         """Return the `budgets` of a ladder's result. Size and rate may lie between two trials'."""

@@ -23,7 +23,7 @@ COMPUTE = Axis("FLOPs", format_flops, log=True)
 LOSS = Axis("validation loss", "{:.3g}".format)
 PARAMETERS = Axis("parameters", quantity, log=True)
 RATE = Axis("peak learning rate", "{:.2g}".format, log=True)
-CURVE_POINTS = 24
+CURVE_POINTS = 12
 
 
 def _against_compute(forecaster: Forecaster, prediction: Row) -> list[Markup]:
@@ -34,17 +34,19 @@ def _against_compute(forecaster: Forecaster, prediction: Row) -> list[Markup]:
     fits: dict[str, Callable[[float], float]] = {
         "loss": curves.loss,
         "parameters": lambda flops: runs.parameters(curves.flops_per_token(flops)),
-        "lr": lambda flops: forecaster.best_run(flops).lr,
+        "lr": forecaster.best_lr,
     }
 
     def draw(title: str, key: str, axis: Axis) -> Markup:
         errors = [(target, *prediction["loss_range"])] if key == "loss" else []
         tested = [(x["flops"], x[key]["predicted"]) for x in forecaster.backtests]
+        found = [(x["flops"], x[key], x["at_edge"] and key == "parameters") for x in optima]
         series = [
-            Series("best of each budget", [(x["flops"], x[key]) for x in optima], line=False),
+            Series("back-test", tested, 2, line=False, hollow=True),
+            Series("best of each budget", [x[:2] for x in found if not x[2]], 0, line=False),
+            Series("at the edge", [x[:2] for x in found if x[2]], 0, line=False, hollow=True),
             Series("fit", [(x, fits[key](x)) for x in budgets], 0, markers=False, dashed=True),
             Series("forecast", [(target, prediction[key])], 1, line=False, errors=errors),
-            Series("back-test", tested, 2, line=False, hollow=True),
         ]
         return chart(title, series, COMPUTE, axis)
 
@@ -58,7 +60,7 @@ def _against_compute(forecaster: Forecaster, prediction: Row) -> list[Markup]:
 def _arm(search: BudgetSearch, cells: Sequence[Cell], x: Callable[[Run], float]) -> Series:
     cells = [cell for cell in cells if math.isfinite(search.losses[cell])]
     return Series(
-        format_flops(search.budget),
+        f"{format_flops(search.budget)} FLOPs",
         [(x(search.run(cell)), search.losses[cell]) for cell in cells],
         notes=[f"{search.name(cell)}: {search.losses[cell]:.4f}" for cell in cells],
     )
@@ -90,7 +92,7 @@ def _backtest_table(backtests: Sequence[Row]) -> Markup:
         for test in backtests
         for key, (name, form) in forms.items()
     ]
-    return table(["FLOPs", "quantity", "predicted", "found", "error"], rows, text=2)
+    return table(["FLOPs", "Quantity", "Predicted", "Found", "Error"], rows, text=2)
 
 
 def _trial_table(rows: Sequence[Row], best: Sequence[str]) -> Markup:
@@ -102,7 +104,7 @@ def _trial_table(rows: Sequence[Row], best: Sequence[str]) -> Markup:
         loss = "" if row["loss"] is None else f"{row['loss']:.4f}"
         return [row["run"], status, *sizes, batch, f"{settings['train.steps']:,}", loss]
 
-    header = ["trial", "", "parameters", "tokens", "batch", "steps", "loss"]
+    header = ["Trial", "", "Parameters", "Tokens", "Batch", "Steps", "Loss"]
     return table(header, map(cells, rows), text=2)
 
 
@@ -134,7 +136,11 @@ def ladder_page(
             note("Train with the ladder's own keys, a new folder, and these:"),
             tag("pre", "\n".join(map(shlex.quote, prediction["overrides"]))),
         ),
-        section("Against compute", grid(_against_compute(forecaster, prediction))),
+        section(
+            "Against compute",
+            grid(_against_compute(forecaster, prediction)),
+            note("The forecast takes the model that is nearest to the fitted size."),
+        ),
         section("Within each budget", grid(_within_budgets(searches))),
         section(
             "Back-tests",

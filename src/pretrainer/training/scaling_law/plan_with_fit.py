@@ -21,6 +21,7 @@ from pretrainer.training.planning.hardware import Hardware
 from pretrainer.training.planning.resolved_run import Plan
 from pretrainer.training.planning.scaling_rules import given_model_size
 from pretrainer.training.planning.sizing import make_plan, with_absolute_paths
+from pretrainer.training.scaling_law.checks import require_even_steps
 from pretrainer.training.scaling_law.forecast import Forecaster, tokenizer_settings
 from pretrainer.training.scaling_law.runs import Run, Runs, plan_anywhere, with_tokens
 from pretrainer.training.scaling_law.stored import ScalingLaw, find_law
@@ -32,7 +33,7 @@ FIXED = ("objective", "data", *SECTIONS, "image", "image_tokenizer", "audio")
 # These say how a model learns. The run inherits them, and may change them with a warning.
 INHERITED = ("model", "optim", "stages")
 HARMLESS = ("workers", "trust_remote_code")
-MAX_RATIO = 2  # by which a given learning rate or batch size may differ without a warning
+MAX_RATIO = 2  # by which a given depth, learning rate or batch may differ without a warning
 
 
 def _ladder_config(law: ScalingLaw, folder: Path) -> Config:
@@ -74,6 +75,7 @@ def _inherit(given: Config, ladder: Config, law: ScalingLaw) -> Config:
     """Return the ladder's config with the keys that are `given`. Raise if the fit cannot follow."""
     if given.model.path:
         raise UserError("model.path: a ladder's fit is for new models. Remove it, or --fit.")
+    require_even_steps(given)
     values = _values(given)
     versions = [Config.parse(law.requested), Config.parse(law.config), ladder]
     known = [_values(config) for config in versions]
@@ -130,10 +132,10 @@ def _departures(plan: Plan, run: Run, fitted: Run, runs: Runs) -> list[str]:
     was, now = (
         flatten(x.config.model_dump(mode="json", include=set(INHERITED))) for x in (as_fitted, plan)
     )
-    keys = [
-        key for key in now if now[key] != was.get(key) and key not in ("optim.lr", "model.size")
-    ]
+    keys = [x for x in now if now[x] != was.get(x) and x not in ("optim.lr", "model.size")]
+    usual = runs.sizes[runs.nearest(run.size.flops_per_token)]
     ratios = {
+        "model.layers": run.size.arch.layers / usual.arch.layers,
         "optim.lr": run.lr / fitted.lr,
         "train.batch_size": run.batch_size / fitted.batch_size,
     }
@@ -157,9 +159,10 @@ def plan_with_fit(given: Config, cluster: Cluster, fit: str) -> dict[str, Any]:
     if config.optim.lr == "auto":
         run = run.with_lr_times(factor)
     settings = tokenizer_settings(Config.parse(law.requested), ladder)
-    settings |= flatten(given.model_dump(mode="json", include=set(INHERITED), exclude_unset=True))
-    prediction = forecaster.predict(run, settings)
-    if keys := _departures(plan, run, fitted, runs):
+    keys = _departures(plan, run, fitted, runs)
+    changes = flatten(given.model_dump(mode="json", exclude_unset=True))
+    prediction = forecaster.predict(run, settings | {x: changes[x] for x in keys if x in changes})
+    if keys:
         prediction["reliable"] = False
         prediction["warnings"].append(
             f"the run differs from the ladder's trials in {', '.join(keys)}. The forecast does "
