@@ -209,6 +209,17 @@ def test_a_failed_trial_is_reported_and_the_ladder_goes_on(keys):
     assert result["prediction"]["loss"] < result["best"]["loss"]
 
 
+@pytest.mark.thorough
+def test_a_staged_mixture_counts_each_corpus_by_its_share(keys):
+    Path("few.txt").write_text("\n".join(stories(60, seed=2)) + "\n", encoding="utf-8")
+    mixture = [f"data.train=[{keys[0].partition('=')[2]}, few.txt]", *keys[1:]]
+    stages = "stages=[{until: 0.5, weights: [1, 0]}, {weights: [1, 1]}]"
+    result = pretrainer.sweep(*mixture, stages, "out=run", ladder=BUDGETS, callbacks=[Count()])
+    sources = json.loads(Path(result["fit"]).read_text())["data"]["sources"]
+    assert [x["share"] for x in sources] == pytest.approx([0.75, 0.25], abs=0.01)
+    assert succeed("plan", "--fit", "run")["prediction"] == result["prediction"]
+
+
 @pytest.mark.parametrize("objective", thorough("mlm", "t5", "bilm", "vit"))
 def test_a_ladder_takes_other_objectives(objective):
     data = [f"data.{x}={corpus_for(objective, n, n)}" for x, n in (("train", 900), ("valid", 30))]

@@ -34,10 +34,11 @@ def parse_budgets(ladder: object, predict: object) -> tuple[list[float], float]:
     """Return the ladder's budgets in ascending order, and the budget to predict."""
     if ladder is None:
         raise UserError(f"--predict: a forecast needs the budgets to fit, as in {EXAMPLE}.")
+    values: Iterable[object]
     if isinstance(ladder, str):
         values = ladder.strip("[] ").replace(",", " ").split()
     else:
-        values = list(ladder) if isinstance(ladder, Iterable) else [ladder]
+        values = ladder if isinstance(ladder, Iterable) else [ladder]
     budgets = sorted(_parse_flops(value, "--ladder") for value in values)
     if len(budgets) < MIN_BUDGETS:
         raise UserError(

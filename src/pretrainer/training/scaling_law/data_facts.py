@@ -1,7 +1,6 @@
 """Measures a ladder's data, and checks that the budgets suit it."""
 
 import math
-from collections import Counter
 
 from pretrainer.core.console import quantity
 from pretrainer.core.errors import UserError
@@ -21,11 +20,11 @@ def _sources(runs: Runs, data: PreparedData) -> tuple[Source, ...]:
     sampler = data.batch_sampler(plan.config)
     sampler.follow(plan.timeline)
     lengths = [work.tokens for work in sampler.workloads(runs.examples.seq_len)]
-    drawn: dict[int, float] = Counter()
+    drawn = [0.0] * len(lengths)
     for phase, steps in plan.timeline.spans(plan.config.train.steps or 0):
         for index, share in enumerate(sampler.shares(phase.start)):
             drawn[index] += steps * share * lengths[index]
-    total = sum(drawn.values())
+    total = sum(drawn)
     return tuple(
         Source(tokens=len(source) * lengths[index], share=drawn[index] / total)
         for index, source in enumerate(sampler.sources)
