@@ -57,6 +57,11 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
         ("train.steps=1.5", "train.steps: expected a valid integer"),
         ("train.batch_size=many", "a valid integer or 'auto', not 'many'"),
         ("optim.lr=nan", "optim.lr: expected a finite number"),
+        (
+            "optim.decay=20%",
+            "optim.decay: expected a number, not a percentage. For 20%, write 0.2.",
+        ),
+        ("data.train[0].weight=2", "data.train is a list. Set all of it, as in 'data.train=["),
         ("train=5", "train: expected a mapping"),
         ("data.encoding=utf-9", "data.encoding: there is no encoding"),
         ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.0.weight?"),

@@ -13,6 +13,7 @@ from pretrainer.data.preprocess import workers
 from pretrainer.data.saved import local_files, save
 from pretrainer.engine.base import open_engine
 from pretrainer.engine.config import EngineConfig
+from pretrainer.evaluation.source_names import source_names
 from pretrainer.tokenization.train import train_tokenizer
 from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
@@ -121,6 +122,17 @@ def test_a_saved_mixture_shares_the_weight_that_it_is_given(named):
     data = loaded("data.train=[{path: saved, weight: 8}, {path: c.txt, weight: 5}]")
     assert [x["weight"] for x in describe_data(data)["train"]] == [6, 2, 5]
     assert "Give every entry a weight" in refused("prepare", "data.train=[saved, c.txt]")
+
+
+def test_a_saved_mixture_keeps_its_names(named):
+    write("a.txt", stories(80)), write("b.txt", stories(80, 1))
+    succeed("prepare", "data.train=[{path: a.txt, name: web}, b.txt]", named, "--save", "saved")
+    for entry, expected in (
+        ("saved", ["web", "b.txt"]),
+        ("{path: saved, name: old}", ["old/web", "old/b.txt"]),
+    ):
+        data = loaded(f"data.train=[{entry}]")
+        assert source_names([x.corpus_files for x in data.train]) == expected
 
 
 def test_as_validation_data_it_gives_what_was_held_out(saved, named):

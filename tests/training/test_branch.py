@@ -122,6 +122,7 @@ def test_a_cooldown_resumes_without_its_parent_and_can_be_branched_again(parent)
 
     assert "optim.lr was 0.01 and is 0.1" in refused(*args, "optim.lr=0.1")
     assert "skips no steps" in refused(*args, "--skip", "9-10")
+    assert "mvoed does not exist" in refused("branch", "mvoed", *args[2:])
     assert "another run or step" in refused("branch", at(parent, 4), *args[2:])
 
 
@@ -145,7 +146,8 @@ def test_in_a_new_mixture_a_known_corpus_goes_on_where_it_stopped(parent, corpus
     assert "sources" not in result["valid"]  # only data.valid is scored
 
     # Dropped for a while, the corpus comes back at the same place.
-    succeed("branch", "b", "c", "data.train=other.txt", "train.steps=10", *QUICK)
+    dropped = command("branch", "b", "c", "data.train=other.txt", "train.steps=10", *QUICK)
+    assert dropped.status == 0 and "no longer in data.train: 100.0% of the tokens" in dropped.err
     assert not set(batches[9] + batches[10]) & set(ahead)
     succeed("branch", "c", "d", f"data.train={corpus}", "train.steps=11", *QUICK)
     assert set(batches[11]) == set(ahead[12:18])
@@ -174,8 +176,6 @@ def test_an_extended_run_does_not_jump_and_resumes_and_branches_exactly(parent):
         (["train.seed=1"], "train.seed was 0"),
         (["data.version=1"], "data.version was 2"),
         (["train.precision=fp16"], "train.precision: "),
-        (["data.seq_len=16"], "data.seq_len: "),
-        (["data.train=missing.txt"], "data.train: "),
         (["optim.schedule=cosine", "optim.decay=0.2"], "optim.decay: cosine has no use"),
         (["optim.warmup=0.9"], "optim.warmup: "),
         (["stages=[{until: 0.2}, {batch_size: 2}]"], "stages[0].until: "),
@@ -190,6 +190,22 @@ def test_an_extended_run_does_not_jump_and_resumes_and_branches_exactly(parent):
 )
 def test_a_branch_that_makes_no_sense_is_refused_by_key_and_writes_nothing(parent, args, message):
     assert message in refused("branch", at(parent, 4), "b", *args)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "change, key",
+    [
+        ("data.train=missing.txt", "data.train"),
+        ("data.valid=missing.txt", "data.valid"),
+        ("validation.tasks={name: qa, data: missing.json}", "validation.tasks.0.data"),
+        ("stages=[{weights: [1, 2]}]", "stages[0].weights"),
+        ("data.seq_len=16", "data.seq_len"),
+    ],
+)
+def test_a_mistake_in_the_data_is_refused_before_the_checkpoint_is_copied(parent, change, key):
+    result = command("branch", at(parent, 4), "b", change)
+    assert result.status == 2 and result.err.startswith(f"Error: {key}: ")
     assert not os.listdir()
 
 
@@ -313,6 +329,17 @@ def test_python_objects_come_along_but_the_hub_repository_does_not(empty_cache, 
     assert repos == ["me/parent", None, None, None]
 
 
+def test_a_cooldown_stays_in_its_stage_even_from_the_last_step_of_it(corpus):
+    stages = "stages=[{until: 0.25, batch_size: 1}, {until: 0.5, batch_size: 2}, {}]"
+    train(corpus, "a", stages, "train.steps=8", "train.stop_at=4", *QUICK)
+    succeed("branch", "a", "b", "--cooldown", 2)
+    assert [line["stage"] for line in step_lines(Path("b"))] == [0, 0, 1, 1, 1, 1]
+    message = refused(*train_args(corpus, "b"))
+    assert "; and more. It is a branch, which `pretrainer train b` resumes." in message
+    # A new phase would empty the window that spikes are judged by.
+    assert [phase["start"] for phase in manifest("b")["timeline"]["phases"]] == [1, 3]
+
+
 @pytest.mark.thorough
 def test_a_staged_parent_is_cooled_down_restaged_or_given_one_mixture(corpus):
     mixture = f"data.train=[{corpus}, {other_corpus()}]"
@@ -329,6 +356,8 @@ def test_a_staged_parent_is_cooled_down_restaged_or_given_one_mixture(corpus):
 
     first, second, third = np.diff([x["tokens"] for x in step_lines(Path("a"))])[[1, 5, 9]]
     assert sizes("cool", at("a", 6), "--cooldown", 4) == [second] * 4
+    assert sizes("edge", at("cool", 9), "--cooldown", 2) == [second] * 2
+    assert sizes("longer", "cool", "train.steps=12") == [second] * 2
     assert sizes("long", at("a", 6), "train.steps=20") == [second] * 4 + [third] * 10
     restaged = ["stages=[{until: 0.75, seq_len: 16, batch_size: 3}, {batch_size: 1}]"]
     assert sizes("new", at("a", 9), *restaged) == [48] * 3 + [32] * 4

@@ -62,6 +62,7 @@ def test_each_step_has_its_stage_and_the_log_shows_them(staged):
     assert step_tokens(run) == [8 * 12] * 3 + [4 * 24] * 6 + [6 * 32] * 3
     assert "stages[1], steps 4 to 9: 4 x 24 tokens (576 tokens)" in log
     assert "upper.txt: 0.0% of the tokens, 0.00 epochs" in log
+    assert log.index("all steps:") < log.rindex("% of the tokens") < log.index("Device:")
     assert "Step 10: stages[2] begins, with 6 x 32 tokens, mixed 25% : 75%." in log
     assert json.loads((run / "model/config.json").read_text())["max_position_embeddings"] == 32
     card = (run / "model/README.md").read_text(encoding="utf-8")
@@ -190,6 +191,7 @@ def test_a_budget_in_minutes_is_shared_by_time(corpus, tmp_path, monkeypatch):
         ("stages=[{until:0.5}, {}]", "stages[0]: put a space after the colon"),
         ("stages=[{until: 0.5}, {untill: 1}]", "stages[1].untill: unknown key. Did you mean"),
         ("stages=[{until: 80}, {}]", "stages[0].until: expected a share of the run"),
+        ("stages=[{until: 1B}, {}]", "stages[0].until: expected a share of the run"),
         ("stages=[{until: 0}, {}]", "stages[0].until: expected a share of the run"),
         ("stages=[{until: true}, {}]", "stages[0].until"),
         ("stages=[{until: 1}, {}]", "stages[0].until: 1 leaves nothing"),

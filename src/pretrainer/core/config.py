@@ -169,6 +169,11 @@ def describe_problems(problems: list[Any]) -> str:
         return f"{value!r:.200} is not a choice. {suggest(value, choices)}"
     if problems[0]["type"] == "bool_parsing" and set(choices) - {"auto"}:
         return f"{value!r:.200} is not a choice. {suggest(value, ['true', 'false', *choices])}"
+    is_number = any(problem["type"] == "float_parsing" for problem in problems)
+    if is_number and (percent := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", str(value))):
+        return (
+            f"expected a number, not a percentage. For {value}, write {float(percent[1]) / 100:g}."
+        )
     expected = [
         "a mapping"
         if problem["type"] == "model_type"

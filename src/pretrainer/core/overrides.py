@@ -136,16 +136,20 @@ def _parse_value(key: str, text: str) -> Any:
     return text
 
 
+def _list_error(key: str, name: str) -> UserError:
+    return UserError(f"{key}: {name} is a list. Set all of it, as in '{name}=[a, b]'.")
+
+
 def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key in nested settings. A mapping is merged into the existing one."""
     root = settings
     *parents, last = key.split(".")
     if len(parents) > MAX_LEVELS:
         raise UserError(f"{key[:40]}: this is nested over {MAX_LEVELS} levels deep. Check it.")
-    for parent in parents:
+    for depth, parent in enumerate(parents, 1):
         inner = settings.get(parent)
         if isinstance(inner, list):
-            raise UserError(f"{key}: {parent} is a list. Set all of it, as in '{parent}=[a, b]'.")
+            raise _list_error(key, ".".join(parents[:depth]))
         if not isinstance(inner, dict):
             if inner is not None and parent not in NAMED_SECTIONS:
                 raise UserError(
@@ -188,6 +192,8 @@ def parse_override(argument: str) -> tuple[str, Any]:
         raise UserError(
             f"{argument!r} is not a setting. Write key=value, with no spaces around the =."
         )
+    if indexed := re.match(r"([\w.]+)\[\d+\]", key):  # as error messages name an entry
+        raise _list_error(key, indexed[1])
     return key, _parse_value(key, text)
 
 

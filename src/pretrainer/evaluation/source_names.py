@@ -47,6 +47,8 @@ def _candidates(files: CorpusFiles, shares_name: bool) -> list[str]:
     while shortest < len(parts) and _is_generic(parts[-shortest]):
         shortest += 1
     names = ["/".join(parts[-length:]) for length in range(shortest, len(parts) + 1)]
+    if isinstance(files, SavedCorpus) and files.part.name:
+        names.insert(0, files.part.name)
     prefix = f"{corpus.name}/" if corpus.name else ""
     return [one_line(prefix + name) for name in names]
 

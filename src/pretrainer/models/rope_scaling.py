@@ -90,4 +90,7 @@ def check_eval_length(arch: Architecture, length: int, name: str, fix: str) -> N
     if problem := explain_length_overflow(arch, length, name):
         if "learned" in arch.positions.kinds:
             raise UserError(f"{problem} {fix}")
-        warn(f"{problem} That is for `train`; here the model is scored as it is.")
+        warn(
+            f"{name} has {arch.max_positions:,} positions, and is scored on up to {length:,} "
+            "tokens, which may lower its scores. Training with model.rope_scaling adds positions."
+        )

@@ -3,14 +3,23 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from pretrainer.core.config import Count, Section
 from pretrainer.core.console import pluralize
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
+from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.objectives.config import OBJECTIVES
 
 if TYPE_CHECKING:
@@ -31,12 +40,13 @@ class Stage(Section):
     seq_len: Annotated[Count, Field(ge=2)] | None = None
     """The maximum sequence length. The default is `data.seq_len`."""
 
-    @field_validator("until")
+    @field_validator("until", mode="wrap")
     @classmethod
-    def _check_share(cls, until: float | None) -> float | None:
-        if until is not None and not 0 < until <= 1:
-            raise ValueError(f"expected a share of the run, such as 0.8, not {until:g}.")
-        return until
+    def _check_share(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> float | None:
+        with suppress(ValidationError):
+            if (until := parse(value)) is None or 0 < until <= 1:
+                return cast(float | None, until)
+        raise ValueError(f"expected a share of the run, such as 0.8, not {value!s:.200}.")
 
     @field_validator("weights", mode="before")
     @classmethod
@@ -166,6 +176,24 @@ def check_stages(config: "Config") -> None:
             raise UserError(
                 f"stages[{index}].batch_size: one example has none to contrast with. Raise it."
             )
+
+
+def require_readable_lengths(config: "Config", timeline: Timeline) -> None:
+    """Refuse a length at which the sources cannot go on from where they are."""
+    lengths = {"data.seq_len": int(config.data.seq_len)}
+    for index, stage in enumerate(config.stages or ()):
+        lengths[f"stages[{index}].seq_len"] = stage.seq_len or lengths["data.seq_len"]
+    longest = timeline.longest_seq_len
+    for key, seq_len in lengths.items():
+        if longest is None and seq_len != timeline.phases[0].seq_len:
+            problem = f"began without stages of length, so it stays at {timeline.phases[0].seq_len}"
+        elif longest and seq_len > longest:
+            problem = f"was planned for at most {longest} tokens"
+        else:
+            continue
+        raise UserError(
+            f"{key}: the run {problem}. To train on at {seq_len}, start a new run with model.path."
+        )
 
 
 def describe_change(now: Any, *known: Any) -> str:

@@ -25,6 +25,7 @@ class Part(BaseModel):
 
     folder: str
     source: str  # the path that the text came from
+    name: str | None = None  # the entry's own, for its metrics
     weight: float | None
     is_examples: bool  # whether it was read with `data.format=examples`
     skip_records: int

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.data.saved.sources import require_corpus_present, saved_at
 from pretrainer.optim.lr_phases import MIN_COOLDOWN_LR, lr_reached
 from pretrainer.training.branch.request import Branch, inherited_config, with_schedule_defaults
 from pretrainer.training.config import Config
 from pretrainer.training.run_dir.manifest import RunManifest, branch_may_change
+from pretrainer.training.stages import check_weight_counts, require_readable_lengths
 
 
 def _check_fixed_keys(branch: Branch, config: Config, parent: RunManifest) -> None:
@@ -78,6 +80,21 @@ def check_steps(branch: Branch, config: Config, parent: RunManifest, step: int) 
             f"optim.warmup: it is a share of all {steps} steps, so {warmup:g} would last for the "
             f"whole branch, which has {steps - step}. Lower it."
         )
+
+
+def check_inputs(branch: Branch, config: Config, parent: RunManifest) -> None:
+    """Refuse the mistakes in the data's keys that show before a large checkpoint is copied."""
+    named = {f"data.{split}": config.data.corpora(split) for split in ("train", "valid")}
+    for index, task in enumerate(config.validation.tasks or ()):
+        named[f"validation.tasks.{index}.data"] = task.data or ()
+    for key, corpora in named.items():
+        for corpus in corpora:
+            require_corpus_present(corpus, key)
+    train = named["data.train"]
+    if config.stages and not any(saved_at(x.path) for x in train):  # which may hold several
+        check_weight_counts(config, len(train))
+    if parent.timeline and branch.keys.keys() & {"data.seq_len", "stages"}:
+        require_readable_lengths(config, parent.timeline)
 
 
 def checked_config(branch: Branch, parent: RunManifest, state: Mapping[str, Any]) -> Config:

@@ -8,7 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import DamagedFile
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.training.branch import parent
-from pretrainer.training.branch.checks import checked_config
+from pretrainer.training.branch.checks import check_inputs, checked_config
 from pretrainer.training.branch.request import Branch, with_schedule_defaults
 from pretrainer.training.config import Config
 from pretrainer.training.objects import restore_objects
@@ -39,7 +39,9 @@ def repeated_config(branch: Branch, manifest: RunManifest) -> Config:
     fix = f"Name a new OUT, or resume that run with `pretrainer train {branch.out}`."
     if ancestor is None:
         raise UserError(f"out: {branch.out} holds a run that is not a branch. {fix}")
-    if not is_ancestor(parent.locate(branch.checkpoint), ancestor):
+    if not is_ancestor(path := parent.locate(branch.checkpoint), ancestor):
+        if not storage.exists(path):
+            raise parent.not_a_checkpoint(path)
         raise UserError(
             f"out: {branch.out} holds a branch of another run or step, which was then "
             f"{ancestor.checkpoint}. {fix}"
@@ -57,6 +59,7 @@ def load_branch_config(branch: Branch) -> Config:
         state = parent.read_state(checkpoint)
         manifest = parent.parent_manifest(checkpoint, state["step"], run)
         config = checked_config(branch, manifest, state)
+        check_inputs(branch, config, manifest)
         if run and not storage.is_remote(run):
             restore_objects(manifest.config, run)
         return config

@@ -70,7 +70,8 @@ def _describe_checkpoints(run: Path) -> str:
     return f"Name one of the checkpoints in {checkpoints.folder}: {more}{listed}."
 
 
-def _not_a_checkpoint(path: Path) -> UserError:
+def not_a_checkpoint(path: Path) -> UserError:
+    """Return the error that says what `path` is instead, and what to name."""
     run, quoted = run_of(path), shlex.quote(str(path))
     if not storage.exists(path):
         if run:
@@ -125,12 +126,12 @@ def use_checkpoint(path: Path, use: Callable[[Path], T], comm: Comm = SINGLE_PRO
     if comm.broadcast_object(lambda: _is_run(path)):
         return _use_newest(path, use, comm)
     if not comm.broadcast_object(lambda: _has_optimizer_state(path)):
-        raise _not_a_checkpoint(path)
+        raise not_a_checkpoint(path)
     try:
         return use(path)
     except DamagedFile as damage:
         if not storage.is_file(path / store.MANIFEST) and not store.is_checkpoint(path):
-            raise _not_a_checkpoint(path) from None
+            raise not_a_checkpoint(path) from None
         run = run_of(path)
         fix = _describe_checkpoints(run) if run else "Restore it from a copy."
         raise UserError(f"The checkpoint is damaged: {damage} {fix}") from None

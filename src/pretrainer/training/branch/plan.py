@@ -109,9 +109,10 @@ def _new_timeline(
     timeline = _parent_timeline(parent, data)
     new_stages = "stages" in changes and "stages" in branch.keys
     if branch.cooldown and config.stages and not new_stages:  # it stays in the stage that it is in
-        stage = config.stages[timeline.phase(state.step).stage or 0]
-        config, new_stages = config.replace(stages=(stage.replace(until=None),)), True
-    if new_stages:  # the earlier phases' numbers refer to stages that the branch does not have
+        *earlier, current = config.stages[: (timeline.phase(state.step).stage or 0) + 1]
+        config = config.replace(stages=(*earlier, current.replace(until=None)))
+        timeline = timeline.replace(phases=tuple(x for x, _ in timeline.spans(state.step)))
+    elif new_stages:  # the earlier phases' numbers refer to stages that the branch does not have
         timeline = timeline.replace(phases=tuple(x.replace(stage=None) for x in timeline.phases))
     elif "train.steps" in changes:
         config = with_requested_ends(config, Config.parse(parent.requested))

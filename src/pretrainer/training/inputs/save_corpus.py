@@ -26,6 +26,7 @@ def _describe(prepared: PreparedCorpus) -> Part:
     return Part(
         folder=prepared.main.folder.parent.name,
         source=without_url_secrets(corpus.path),
+        name=corpus.name,
         weight=corpus.weight,
         is_examples=corpus.format == "examples",
         skip_records=corpus.skip_records,

@@ -13,7 +13,7 @@ from pretrainer.data.sampling.timeline import Phase, Timeline
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.data_stats import ExampleStats, measure_data
-from pretrainer.training.stages import Stage, nearest_step, no_steps_error
+from pretrainer.training.stages import Stage, nearest_step, no_steps_error, require_readable_lengths
 
 if TYPE_CHECKING:
     from pretrainer.training.state import TrainerState
@@ -179,24 +179,6 @@ def in_steps(config: Config, timeline: Timeline, steps: int, costs: Sequence[flo
     return config.replace(optim=optim)
 
 
-def _require_readable_lengths(config: Config, timeline: Timeline) -> None:
-    """Refuse a length at which the sources cannot go on from where they are."""
-    lengths = {"data.seq_len": int(config.data.seq_len)}
-    for index, stage in enumerate(config.stages or ()):
-        lengths[f"stages[{index}].seq_len"] = stage.seq_len or lengths["data.seq_len"]
-    longest = timeline.longest_seq_len
-    for key, seq_len in lengths.items():
-        if longest is None and seq_len != timeline.phases[0].seq_len:
-            problem = f"began without stages of length, so it stays at {timeline.phases[0].seq_len}"
-        elif longest and seq_len > longest:
-            problem = f"was planned for at most {longest} tokens"
-        else:
-            continue
-        raise UserError(
-            f"{key}: the run {problem}. To train on at {seq_len}, start a new run with model.path."
-        )
-
-
 def replan(
     config: Config, data: PreparedData, timeline: Timeline, step: int, new_stages: bool = False
 ) -> tuple[Config, Timeline]:
@@ -206,7 +188,7 @@ def replan(
     and each `until` count from step 0. Unless the config has `new_stages`, those that end by
     `step` stay as they are. Return the config with its budget in steps, and the new timeline.
     """
-    _require_readable_lengths(config, timeline)
+    require_readable_lengths(config, timeline)
     layout = _Layout(config, measure_data(config, data).examples_for)
     timeline = timeline.with_sources(layout.examples(0).sources)
     first = 0 if new_stages or not config.stages else timeline.phase(step + 1).stage or 0

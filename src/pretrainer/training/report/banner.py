@@ -73,7 +73,7 @@ def _size_of_step(phase: Phase, sampler: BatchSampler) -> str:
 
 
 def print_stage_start(step: int, sampler: BatchSampler) -> None:
-    """Say that a stage begins at `step`, with the size of its steps and its mixture."""
+    """Say that a stage begins at `step`, or that a branch changes it, and what then holds."""
     phase = sampler.timeline.phase(step)
     if phase.stage is None:
         return
@@ -83,9 +83,9 @@ def print_stage_start(step: int, sampler: BatchSampler) -> None:
             sampler.shares(step), [x.tokens for x in sampler.workloads(phase.seq_len)]
         )
         mixture = f", mixed {' : '.join(f'{x:.0%}' for x in tokens / tokens.sum())}"
-    notice(
-        f"Step {step}: stages[{phase.stage}] begins, with {_size_of_step(phase, sampler)}{mixture}."
-    )
+    verb = "goes on" if sampler.timeline.phase(step - 1).stage == phase.stage else "begins"
+    size = _size_of_step(phase, sampler)
+    notice(f"Step {step}: stages[{phase.stage}] {verb}, with {size}{mixture}.")
 
 
 def _source_usage(sampler: BatchSampler, phase: Phase, steps: int) -> np.ndarray:
@@ -96,6 +96,23 @@ def _source_usage(sampler: BatchSampler, phase: Phase, steps: int) -> np.ndarray
     return np.stack([drawn * lengths, drawn / sizes])
 
 
+def _print_shares(
+    sampler: BatchSampler, names: list[str], usage: np.ndarray, first: int, last: int, indent: str
+) -> None:
+    """Print each corpus's share of the steps `first` to `last`, unless one corpus has them all."""
+    timeline = sampler.timeline
+    examples = sum(x.batch_size * steps for x, steps in timeline.spans(last) if x.start >= first)
+    total = timeline.tokens(last) - timeline.tokens(first - 1)
+    has_dropped = sum(sampler.examples_per_source(first, last)) < examples
+    if len(names) == 1 and not has_dropped:
+        return
+    for name, (tokens, epochs) in zip(names, usage.T, strict=True):
+        notice(f"{indent}{name}: {tokens / total:.1%} of the tokens, {epochs:.2f} epochs")
+    if has_dropped:
+        rest = max(0.0, 1 - usage[0].sum() / total)
+        notice(f"{indent}corpora that are no longer in data.train: {rest:.1%} of the tokens")
+
+
 def _print_stage(
     phase: Phase, steps: int, usage: np.ndarray, sampler: BatchSampler, names: list[str]
 ) -> None:
@@ -104,19 +121,18 @@ def _print_stage(
         f"  {label}steps {phase.start:,} to {phase.start + steps - 1:,}: "
         f"{_size_of_step(phase, sampler)} ({quantity(steps * phase.step_tokens)} tokens)"
     )
-    if len(names) > 1:
-        for name, (tokens, epochs) in zip(names, usage.T, strict=True):
-            share = tokens / (steps * phase.step_tokens)
-            notice(f"    {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
+    last = phase.start + steps - 1
+    _print_shares(sampler, names, usage, phase.start, last, indent="    ")
 
 
 def print_banner(
     run: ResolvedRun, num_parameters: int, sampler: BatchSampler, data: PreparedData
 ) -> None:
-    """Print the model, the budget, the stages, the device and each corpus's share of the tokens."""
+    """Print the model, the budget, the stages, each corpus's share of the tokens and the device."""
     spans = run.timeline.spans(run.steps)
     usages = [_source_usage(sampler, phase, steps) for phase, steps in spans]
-    tokens, epochs = np.sum(usages, axis=0)
+    total = np.sum(usages, axis=0)
+    epochs = total[1]
     sizes = [len(source) for source in sampler.sources]
     names = [corpus.corpus_files.corpus.path for corpus in data.train]
     steps_text = pluralize(run.steps, "step")
@@ -131,10 +147,10 @@ def print_banner(
     if len(spans) > 1:
         for (phase, steps), usage in zip(spans, usages, strict=True):
             _print_stage(phase, steps, usage, sampler, names)
+        if len(run.timeline.sources) > 1:
+            notice("  all steps:")
+    _print_shares(sampler, names, total, 1, run.steps, indent="    " if len(spans) > 1 else "  ")
     _print_device(run)
-    for name, source_tokens, source_epochs in zip(names, tokens, epochs, strict=True):
-        if len(names) > 1:
-            share = source_tokens / run.tokens
-            notice(f"  {name}: {share:.1%} of the tokens, {source_epochs:.2f} epochs")
+    for name, source_epochs in zip(names, epochs, strict=True):
         if source_epochs > max_epochs(run.config) + 1:
             warn(f"{name} is repeated {source_epochs:.0f} times, so the model may memorise it.")

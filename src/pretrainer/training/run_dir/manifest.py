@@ -183,6 +183,10 @@ class RunManifest(Section):
         if changes := self.differences(config):
             can_branch = all(map(branch_may_change, self.changed_keys(config)))
             fix = _fix_or_branch(config) if can_branch else _FIX
+            if self.parent and not can_branch:  # every `auto` would differ from a branch's values
+                changes = [*changes[:3], "and more"] if len(changes) > 3 else changes
+                resume = f"pretrainer train {shlex.quote(str(config.out))}"
+                fix = f"It is a branch, which `{resume}` resumes. {fix}"
             raise UserError(
                 f"{config.out} holds a run with another config: {'; '.join(changes)}. {fix}"
             )
