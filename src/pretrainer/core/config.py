@@ -144,6 +144,8 @@ def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], 
     parent = prefix + (f"{parent}." if parent else "")
     name = str(location[-1])
     if matches := [key for key in all_keys(root) if key.rpartition(".")[2] == name]:
+        # `stages` is a list, so its keys cannot be set by such a name.
+        matches = [key for key in matches if not key.startswith("stages.")] or matches
         min_depth = min(key.count(".") for key in matches)
         elsewhere = [prefix + key for key in matches if key.count(".") == min_depth]
         elsewhere.sort(key=len)  # the likelier section has the shorter name
