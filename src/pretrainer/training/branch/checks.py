@@ -86,7 +86,7 @@ def check_inputs(branch: Branch, config: Config, parent: RunManifest) -> None:
     """Refuse the mistakes in the data's keys that show before a large checkpoint is copied."""
     named = {f"data.{split}": config.data.corpora(split) for split in ("train", "valid")}
     for index, task in enumerate(config.validation.tasks or ()):
-        named[f"validation.tasks.{index}.data"] = task.data or ()
+        named[f"validation.tasks.{index}.data"] = list(task.data or ())
     for key, corpora in named.items():
         for corpus in corpora:
             require_corpus_present(corpus, key)
