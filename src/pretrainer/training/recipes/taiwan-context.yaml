@@ -10,5 +10,5 @@ data:
     - {path: data/english/train.txt, weight: 0.25, max_records: 60}
   seq_len: 2048
 optim: {lr: 3.0e-5}
-train: {tokens: 16k, batch_size: 1}
+train: {tokens: 8k, batch_size: 1}
 validation: {every: null}
