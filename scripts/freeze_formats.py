@@ -49,6 +49,14 @@ BLOCK = f"{SIZES} model.heads=2 model.ffn_width=16"
 VOCAB = "tokenizer.path=sources/words.txt tokenizer.kind=bert"
 STORY = "data.train=sources/story.txt data.documents=line data.seq_len=16"
 HELD_OUT = f"{STORY} 'data.valid={{path: sources/pairs.tsv, format: text}}'"
+MIXTURE = (
+    "'data.train=[sources/story.txt, {path: sources/pairs.tsv, format: text}]' "
+    "data.documents=line data.seq_len=16"
+)
+STAGES = (
+    "stages=[{until: 0.34, weights: [1, 0], seq_len: 12}, {until: 0.67, weights: [3, 1]}, "
+    "{weights: [1, 1], batch_size: 2, seq_len: 8}]"
+)
 IMAGES = "objective=beit data.train=sources/pictures.tar"
 TENCENT_FLAGS = "--vocab_path sources/words.txt --data_processor mlm"
 
@@ -59,7 +67,13 @@ RUNS = {
     "sharded": f"train {HELD_OUT} {VOCAB} model.family=llama {BLOCK} {ADAM} out=sharded",
     "lora": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=lora",
     "downloaded": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=downloaded",
+    "staged": f"train {MIXTURE} '{STAGES}' tokenizer.path=tokenizer {BLOCK} {ADAM} out=staged",
 }
+LADDER = (
+    "sweep data.train=scratch/lines.txt data.seq_len=16 tokenizer.path=tokenizer "
+    "train.batch_size=4 train.device=cpu checkpoint.export=false validation.every=null "
+    "out=scratch/ladder --ladder 3e7,6e7,1.2e8"
+)
 CURATE = "curate data.train=sources/crawl.txt curate.deduplicate=exact"
 # The data that `prepare` makes from these keys is stored in `cache`.
 PREPARED = [
@@ -152,6 +166,14 @@ def _write_crawl(path: str, good_examples: str) -> None:
     Path(good_examples).write_text("\n".join(pairs[1::3] + pairs[2::3]))
 
 
+def _write_scaling_law(folder: str) -> None:
+    """Run a ladder on sequences of the story's lines, and keep only its fit."""
+    lines = (SOURCES / "story.txt").read_text().splitlines()
+    Path("scratch/lines.txt").write_text("\n".join(map(" ".join, combinations(lines, 4))))
+    Path(folder).mkdir()
+    shutil.copy(run(LADDER)["fit"], folder)
+
+
 def _write_image_tokenizer(path: str) -> None:
     """Write a checkpoint of taming-transformers whose kernels are cut down to one pixel."""
     generator = torch.Generator().manual_seed(0)
@@ -182,6 +204,8 @@ def _write_samples() -> None:
     run("export sharded llama")
     run(f"{RUNS['lora']} train.stop_at=3")
     run("export lora adapter --adapter")
+    run(f"{RUNS['staged']} train.stop_at=3")
+    run("branch staged branched train.steps=9 train.stop_at=4 --skip 5-6")
     records = [{"text": line} for line in Path("sources/story.txt").read_text().splitlines()]
     keys = f"data.seq_len=16 tokenizer.path=tokenizer {BLOCK} {ADAM} train.stop_at=3 out=notebook"
     pretrainer.train({"data.train": records}, *keys.split())
@@ -203,11 +227,12 @@ def _write_samples() -> None:
     run(f"tencentpretrain preprocess.py {corpus} {TENCENT_FLAGS} --dataset_path dataset.pt")
     _write_crawl("sources/crawl.txt", "scratch/good.txt")
     run(f"{CURATE} curate.good_examples=scratch/good.txt out=curated")
+    _write_scaling_law("ladder")
     run(f"prepare {PREPARED[0]} --save saved")
     with patch.dict(os.environ, PRETRAINER_CACHE=os.path.abspath("cache")):
         for keys in PREPARED:
             run(f"prepare {keys}")
-    for pattern in ("scratch", "folds/*/checkpoints", "cache/cache-usage"):
+    for pattern in ("scratch", "folds/*/checkpoints", "folds/logs", "cache/cache-usage"):
         for folder in list(Path().glob(pattern)):
             shutil.rmtree(folder)
     for pattern in ("*.lock", ".lock", "report.html", "README.md"):
@@ -254,6 +279,8 @@ def _checks() -> dict[str, dict[str, list[str]]]:
         **{name: {line: [*resumed, "valid"]} for name, line in RUNS.items()},
         "moved": {"train run/config.yaml data.train=sources/story.txt": resumed},
         "notebook": {"train notebook": resumed},
+        "branched": {"train branched": [*resumed, "valid"]},
+        "ladder": {"plan --fit ladder": ["fits"]},
         "converted": {f"train converted {HELD_OUT} train.device=cpu out=taken": resumed},
         "prepared": {f"preview {keys}": ["ids"] for keys in PREPARED},
         "corpora": {

@@ -158,6 +158,7 @@ OPENED_BY = {
     "model": "generate llama The",
     "architecture": "generate lstm The",
     "search": "predict folds --data sources/reviews.tsv",
+    "scaling-law": "plan --fit ladder",
     "codebook": "eval beit --data sources/pictures.tar",
     "pickle": first_command("converted"),
     "tencentpretrain-dataset": first_command("dataset"),

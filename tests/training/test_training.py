@@ -222,7 +222,7 @@ def test_the_stages_of_the_recipe_for_a_new_language_follow_each_other(recipe, t
         30,
     )
     small = [
-        "train.steps=2",
+        "train.steps=4",
         "train.batch_size=2",
         "train.device=cpu",
         "parallel={processes: 1, shard: false}",

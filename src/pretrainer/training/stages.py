@@ -99,7 +99,7 @@ def no_steps_error(index: int, last: int, steps: int) -> UserError:
     key = f"stages[{min(index, last - 1)}].until"
     return UserError(
         f"{key}: stages[{index}] would get none of the run's {pluralize(steps, 'step')}. "
-        "Give it a larger share, or raise the budget."
+        "Give it a larger share, raise the budget, or set stages=null."
     )
 
 
@@ -147,7 +147,7 @@ def check_weight_counts(config: "Config", sources: int | None = None) -> None:
             has += f" with {sources} corpora"
         raise UserError(
             f"stages[{index}].weights: {has}, and this stage has {pluralize(count, 'weight')}. "
-            "Give one for each, in the same order."
+            "Give one for each, in the same order, or set stages=null."
         )
 
 
