@@ -279,7 +279,7 @@ def _checks() -> dict[str, dict[str, list[str]]]:
         **{name: {line: [*resumed, "valid"]} for name, line in RUNS.items()},
         "moved": {"train run/config.yaml data.train=sources/story.txt": resumed},
         "notebook": {"train notebook": resumed},
-        "branched": {"train branched": [*resumed, "valid"]},
+        "branched": {f"train branched/config.yaml {MIXTURE}": [*resumed, "valid"]},
         "ladder": {"plan --fit ladder": ["fits"]},
         "converted": {f"train converted {HELD_OUT} train.device=cpu out=taken": resumed},
         "prepared": {f"preview {keys}": ["ids"] for keys in PREPARED},
