@@ -7,7 +7,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.sizing import max_epochs
-from pretrainer.training.scaling_law.runs import Runs
+from pretrainer.training.scaling_law.runs import Runs, plan_anywhere, with_tokens
 from pretrainer.training.scaling_law.stored import DataFacts, Source, format_flops
 
 MIN_STEPS = 10  # for the smallest model at the smallest budget
@@ -16,7 +16,7 @@ MIN_SIZES = 3
 
 def _sources(runs: Runs, data: PreparedData) -> tuple[Source, ...]:
     """Return each corpus that is trained on, with its share of the tokens over all stages."""
-    plan = runs.plan(runs.sizes[0], 1e9 * runs.sizes[0].flops_per_token)
+    plan = plan_anywhere(with_tokens(runs.sizes[0].set_in(runs.config), 1e9), runs.stats)
     sampler = data.batch_sampler(plan.config)
     sampler.follow(plan.timeline)
     lengths = [work.tokens for work in sampler.workloads(runs.examples.seq_len)]
@@ -54,10 +54,11 @@ def check_budgets(budgets: list[float], runs: Runs, data: DataFacts) -> None:
             "keys of `model`. Remove it, or make it a small power of 2."
         )
     run = runs.at(runs.sizes[0], budgets[0])
-    if run.steps < MIN_STEPS:
-        needed = format_flops(1.01 * MIN_STEPS * run.flops / run.steps)
+    steps = max(MIN_STEPS, runs.min_steps)
+    if run.steps < steps:
+        needed = format_flops(1.01 * steps * run.flops / run.steps)
         raise UserError(
-            f"--ladder: {format_flops(budgets[0])} FLOPs do not last {MIN_STEPS} steps, even for "
+            f"--ladder: {format_flops(budgets[0])} FLOPs do not last {steps} steps, even for "
             f"the smallest model. Start at {needed} or, better, 10 times that. Or lower "
             "data.seq_len, train.batch_size or tokenizer.vocab_size."
         )

@@ -23,7 +23,7 @@ from pretrainer.training.planning.scaling_rules import given_model_size
 from pretrainer.training.planning.sizing import make_plan, with_absolute_paths
 from pretrainer.training.scaling_law.checks import require_even_steps
 from pretrainer.training.scaling_law.forecast import Forecaster, tokenizer_settings
-from pretrainer.training.scaling_law.runs import Run, Runs, plan_anywhere, with_tokens
+from pretrainer.training.scaling_law.runs import Run, Runs, Size, plan_anywhere, with_tokens
 from pretrainer.training.scaling_law.stored import ScalingLaw, find_law
 from pretrainer.training.sweep.shared_data import SECTIONS
 from pretrainer.training.sweep.trial import as_text
@@ -116,13 +116,14 @@ def _choose_plan(config: Config, forecaster: Forecaster, hardware: Hardware) -> 
     if is_sized:
         return make_plan(config, runs.stats, hardware)
 
-    def distance(plan: Plan) -> float:
-        run = runs.of_plan(plan)
+    def distance(size: Size) -> float:
+        candidate = size.set_in(config).replace(stages=None)  # it may be too short for them
+        run = runs.of_plan(make_plan(candidate, runs.stats, hardware))
         best = forecaster.curves.flops_per_token(run.flops)
         return abs(math.log(run.size.flops_per_token / best))
 
-    sizes = Runs(config, runs.stats).sizes
-    return min((make_plan(x.set_in(config), runs.stats, hardware) for x in sizes), key=distance)
+    size = min(Runs(config, runs.stats).sizes, key=distance)
+    return make_plan(size.set_in(config), runs.stats, hardware)
 
 
 def _departures(plan: Plan, run: Run, fitted: Run, runs: Runs) -> list[str]:

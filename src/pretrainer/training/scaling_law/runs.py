@@ -21,9 +21,11 @@ from pretrainer.training.planning.gpu_specs import Cluster
 from pretrainer.training.planning.resolved_run import Plan
 from pretrainer.training.planning.scaling_rules import AUTO_SIZES
 from pretrainer.training.planning.sizing import make_plan
+from pretrainer.training.stages import shares_of
 
 # Under about 1e13 FLOPs, the best model is narrower than any that `auto` picks.
 SIZES = [(2, 8), (2, 16), (2, 24), (2, 32), (2, 48), *AUTO_SIZES]
+MIN_STEPS = 3  # a size that gets fewer is not tried
 
 
 def plan_anywhere(config: Config, stats: DataStats) -> Plan:
@@ -100,6 +102,8 @@ class Runs:
         self.config, self.stats = config, stats
         self.examples = stats.examples_for(config)
         self.sizes = self._list_sizes()
+        shortest_stage = min(shares_of(config.stages or ()), default=1)
+        self.min_steps = max(MIN_STEPS, math.ceil(1 / shortest_stage) + 1)
 
     def build(self, layers: int, width: int) -> Size:
         given = self.config.model.model_dump(exclude_unset=True)
@@ -144,9 +148,8 @@ class Runs:
             example_tokens=self.examples.work.tokens,
         )
 
-    def plan(self, size: Size, flops: float) -> Plan:
-        config = with_tokens(size.set_in(self.config), flops / size.flops_per_token)
-        return plan_anywhere(config, self.stats)
-
     def at(self, size: Size, flops: float) -> Run:
-        return self.of_plan(self.plan(size, flops)).nearest_to(flops)
+        """Return the run of this size for a budget, even if it is too short for the stages."""
+        config = with_tokens(size.set_in(self.config), flops / size.flops_per_token)
+        plan = plan_anywhere(config.replace(stages=None), self.stats)
+        return self.of_plan(plan).nearest_to(flops)

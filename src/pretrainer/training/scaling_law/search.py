@@ -14,7 +14,6 @@ from pretrainer.training.scaling_law.runs import Run, Runs
 from pretrainer.training.scaling_law.stored import Optimum, format_flops
 
 MAX_TRIALS = 20
-MIN_STEPS = 3  # a size that gets fewer is not tried
 MAX_DOUBLINGS = 6  # of the learning rate, up or down
 # The sizes are compared again at a rate that lowers the loss by more than this share.
 LR_GAIN_TO_MOVE = 0.01
@@ -45,8 +44,8 @@ class BudgetSearch:
         self.budget = budget
         self.losses: dict[Cell, float] = {}  # infinite for a trial that failed
         self._runs = [runs.at(size, budget) for size in runs.sizes]
-        last = max(i for i, run in enumerate(self._runs) if run.steps >= MIN_STEPS)
-        self._last_size = last
+        long_enough = (run.steps >= runs.min_steps for run in self._runs)
+        self._last_size = last = max(0, sum(long_enough) - 1)
         size = min(max(start.size, 1), last - 1) if last > 1 else 0
         self.center = Cell(size, int(np.clip(start.doublings, -MAX_DOUBLINGS, MAX_DOUBLINGS)))
 
