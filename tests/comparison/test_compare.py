@@ -128,6 +128,17 @@ def test_runs_that_are_training_diverged_or_damaged(copy):
     assert "diverged: step 21 was skipped: not finite (loss not finite)" in marks
 
 
+@pytest.mark.parametrize("content", [None, b"", b"\0" * 99, b"step,loss", b'{"step": 1}\r{"step"'])
+def test_a_log_without_a_readable_step_is_pointed_out(copy, content):
+    log = Path(copy("lost"), "metrics.jsonl")
+    log.unlink()
+    if content is not None:
+        log.write_bytes(content)
+    notes = " ".join(pretrainer.compare("lost")["notes"])
+    assert "lost has trained further than it shows: its metrics.jsonl has no readable" in notes
+    assert ("1 damaged line" in notes) == bool(content)
+
+
 def test_a_run_shows_the_best_step_that_it_exported(copy):
     edit_json(Path(copy("a", loss=0.1234), "model/pretrainer.json"), {"training.step": 90})
     header, row = command("compare", "a").out.splitlines()[:2]

@@ -41,6 +41,7 @@ class StoredRun:
     history: History = field(default_factory=History)
     trial: Line = field(default_factory=dict)  # its row in the sweep's search.json
     export: Line = field(default_factory=dict)  # how `model/` was trained, if that is up to date
+    exported_step: int = 0  # the last step before `model/` was written
 
     @property
     def config(self) -> dict[str, Any]:
@@ -170,8 +171,8 @@ def _read(run: StoredRun, max_points: int) -> None:
     # An export before the last step is that of an early stop, unless the run has been extended.
     steps = run.config["train"]["steps"]
     can_stop_early = run.config["validation"].get("patience") is not None
-    is_current = training.get("last_step", training["step"]) == run.step
-    if is_current and (run.step == steps or can_stop_early):
+    run.exported_step = training.get("last_step", training["step"])
+    if run.exported_step == run.step and (run.step == steps or can_stop_early):
         run.export = training
 
 

@@ -86,6 +86,14 @@ def _run_notes(runs: Sequence[StoredRun], rows: Sequence[dict[str, Any]]) -> lis
             notes.append(f"{run.name} failed: {row['error']}")
         if count := run.history.damaged_lines:
             notes.append(f"{run.name}: left out {pluralize(count, 'damaged line')} of its log.")
+        if run.step < run.exported_step or (
+            run.manifest and run.manifest.checkpointed and not run.step
+        ):
+            where = f"ends at step {run.step:,}" if run.step else "has no readable step"
+            notes.append(
+                f"{run.name} has trained further than it shows: its metrics.jsonl {where}. "
+                "Restore that file."
+            )
     return notes
 
 

@@ -1,7 +1,9 @@
 """Reads a run's metrics.jsonl into curves whose size does not depend on the run's length."""
 
 import math
+import re
 import statistics
+from codecs import BOM_UTF8
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -49,7 +51,7 @@ def score(scores: Line, *path: str) -> float | None:
 
 def _parse(text: bytes) -> Line | None:
     try:
-        line = from_json(text)
+        line = from_json(text.removeprefix(BOM_UTF8))
     except ValueError:
         return None
     if not isinstance(line, dict) or type(line.get("step")) is not int:
@@ -57,6 +59,11 @@ def _parse(text: bytes) -> Line | None:
     if "loss" in line and not (is_number(line.get("tokens")) and is_number(line.get("seconds"))):
         return None
     return line
+
+
+def _is_half_written(text: bytes) -> bool:
+    """Return whether this may be the beginning of a line that a run is still writing."""
+    return text.startswith(b"{") and not re.search(rb"[\x00-\x1f]", text)
 
 
 class History:
@@ -98,7 +105,7 @@ class History:
         for text in lines:
             line = _parse(text)
             if line is None or ("loss" in line and line["step"] <= self.last["step"]):
-                if text.endswith(b"\n") and text.strip():  # the last line may be half written
+                if text.strip() and not _is_half_written(text):
                     self.damaged_lines += 1
             elif "loss" in line:
                 self.last = line
