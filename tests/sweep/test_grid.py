@@ -10,8 +10,13 @@ import pytest
 
 import pretrainer
 from pretrainer.objectives.config import OBJECTIVES, TASKS
+from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.training.inputs.corpora import prepare_data
+from pretrainer.training.inputs.run_data import load_run_data
 from pretrainer.training.load_config import load_config
+from pretrainer.training.planning.resolve import resolve_run
+from pretrainer.training.run_dir.previous import PreviousRun
+from pretrainer.training.sweep.checks import _foreseen_metrics
 from pretrainer.training.sweep.shared_data import share_tokenizers
 
 from support import (
@@ -102,6 +107,10 @@ def test_a_moved_sweep_keeps_its_finished_trials_and_takes_more(swept, corpus):
         ([], "--grid: name the values"),
         (["--grid", "optim.lr=0.1"], "give optim.lr a list"),
         (["--grid", "optim.lr=[]"], "give optim.lr a list"),
+        (["--grid", "optim.lr=[0.1,", "0.2]"], "is not closed. Put quotes around it"),
+        (["--grid", RATES, "train.seed=[1,2]"], "write --grid 'train.seed=[1,2]'"),
+        (["--grid", RATES, "validation.metric=perplexty"], "Did you mean perplexity?"),
+        (["--grid", RATES, "validation.metric=sources.a.loss"], "several validation sources"),
         (["--grid", "optim.rl=[1]"], "optim.rl: unknown key"),
         (["--grid", "optim.lr=[0.1, fast]"], "optim.lr: expected"),
         (["--grid", "optim.lr=[0.1, 1e-1]"], "have the same config"),
@@ -129,7 +138,19 @@ def test_the_exit_status_says_why_every_trial_failed(corpus):
     # Nothing was saved, so the folder takes another config.
     done = command(*args, "optim.warmup=0.2", "validation.metric=los", "--grid", "optim.lr=[0.1]")
     assert done.status == 2 and "Did you mean loss?" in done.err
-    assert "step 1/" not in Path("grid/logs/optim.lr=0.1.log").read_text()
+    assert not Path("grid/optim.lr=0.1").exists()
+
+
+@pytest.mark.parametrize("objective", ["lm", *thorough("bert", "t5", "dpo", "vit", "s2t")])
+def test_the_checks_foresee_the_metrics_that_a_run_reports(objective):
+    keys = [f"objective={objective}", f"data.train={corpus_for(objective)}", *tiny("train.steps=2")]
+    valid = pretrainer.train(None, *keys, "out=run")["valid"]
+    config = load_config(None, [*keys, "out=other"])
+    previous = PreviousRun(None, 0, Path("other"))
+    data = load_run_data(config, previous, SINGLE_PROCESS)
+    made = resolve_run(config, data, previous, SINGLE_PROCESS)[1].objective
+    foreseen = _foreseen_metrics(made, "loss", data.validation_sources(made))
+    assert set(foreseen) == {name for name, x in valid.items() if isinstance(x, float)}
 
 
 @pytest.mark.parametrize("key", ["data.train=b.txt", "model.vocab_size=280"])

@@ -100,6 +100,7 @@ def test_a_containers_cpu_quota_is_seen(tmp_path, line, files, cores):
 def test_any_value_gives_a_folder_of_its_own():
     assert trial_name({"optim.lr": "3e-5", "train.seed": 1}) == "optim.lr=3e-5,train.seed=1"
     assert trial_name({"optim.lr": 1e30}).startswith("optim.lr=1e30-")
+    assert trial_name({"a": "1E+30", "b": ".5", "c": -1}).startswith("a=1e30,b=.5,c=-1-")
     values = ["../a", "..", "a", "A", "a.", "a b", "a/b", "a:b", "", "語料", "文本", "x" * 300]
     values += ["x" * 301, [1, 2], [12], [{"until": 0.8, "weights": [3, 1]}], None, True]
     values.append("https://me:hunter2@host/a.txt")

@@ -129,12 +129,31 @@ def _grid(args: Namespace) -> dict[str, Any]:
     """Parse the arguments of `--grid`. A value is a list even for a key such as `model.path`."""
     from pretrainer.core.overrides import parse_list_override
 
+    for argument in args.grid:
+        if argument.count("[") > argument.count("]"):  # the shell has split it at a space
+            raise UserError(
+                f"--grid: the list in {argument} is not closed. Put quotes around it, as in "
+                "--grid 'optim.lr=[3e-5, 1e-4]'."
+            )
     grid = {}
     for key, values in map(parse_list_override, args.grid):
         if key in grid:
             raise UserError(f"--grid: {key} is given twice. Put all its values in one list.")
         grid[key] = values
     return grid
+
+
+@contextmanager
+def _suggesting_grid(args: Namespace) -> Iterator[None]:
+    """Mention `--grid` if a key that takes one value was given a list without that flag."""
+    try:
+        yield
+    except UserError as error:
+        for word in args.words:
+            key, _, value = word.partition("=")
+            if value.startswith("[") and str(error).startswith(f"{key}: expected"):
+                raise UserError(f"{error} To try each value, write --grid '{word}'.") from None
+        raise
 
 
 @contextmanager
@@ -153,7 +172,7 @@ def _printing_failed_trials() -> Iterator[None]:
 def _finetune(args: Namespace) -> Outcome:
     keep_freed_memory()
     allow_early_exit()
-    with _printing_failed_trials():
+    with _printing_failed_trials(), _suggesting_grid(args):
         result = pretrainer.finetune(args.task, *_config_args(args), grid=_grid(args))
     if "trials" not in result:
         return _training_outcome(result)
@@ -162,7 +181,7 @@ def _finetune(args: Namespace) -> Outcome:
 
 def _sweep(args: Namespace) -> Outcome:
     keep_freed_memory()
-    with _printing_failed_trials():
+    with _printing_failed_trials(), _suggesting_grid(args):
         budgets = {"ladder": args.ladder, "predict": args.predict}
         result = pretrainer.sweep(*_config_args(args), grid=_grid(args), **budgets)
     return result, format_ladder(result) if result.get("prediction") else format_sweep(result)

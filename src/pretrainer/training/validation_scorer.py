@@ -1,7 +1,7 @@
 """Scores a run's validation data with the model's current weights."""
 
 import importlib.util
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, cast
@@ -32,6 +32,34 @@ def _subset_strides(run: ResolvedRun, datasets: Mapping[str, TokenizedDataset]) 
     if is_auto and judged in sizes:  # it needs as many examples as a pooled metric would
         strides |= fair_strides({judged: sizes[judged]}, budget)
     return strides
+
+
+def require_known_metric(
+    metric: str,
+    datasets: Mapping[str, TokenizedDataset],
+    metric_names: Callable[[Mapping[str, TokenizedDataset]], Iterable[str]],
+) -> None:
+    """Raise unless validation computes `metric`. `metric_names` lists those of some sources."""
+    source, name = split_metric(metric)
+    if source is not None and len(datasets) < 2:
+        raise UserError(
+            f"validation.metric: {metric} needs several validation sources. Write {name}, or add "
+            "entries to data.valid."
+        )
+    if source is not None and source not in datasets:
+        choices = [f"{PREFIX}{other}.{name}" for other in datasets]
+        raise UserError(
+            f"validation.metric: there is no {metric}. Write one of {', '.join(choices)}."
+        )
+    if name in ("bleu", "chrf") and not importlib.util.find_spec("sacrebleu"):
+        raise missing_extra(f"validation.metric={name}", "metrics")
+    scored = datasets if source is None else {source: datasets[source]}
+    choices = [x for x in metric_names(scored) if x not in ("tokens", "candidates")]
+    if name not in choices:
+        hint = suggest(name, choices)
+        if source is None and len(datasets) > 1:
+            hint += f" One source's is written {PREFIX}{next(iter(datasets))}.loss."
+        raise UserError(f"validation.metric: there is no {name}. {hint}")
 
 
 class ValidationScorer:
@@ -70,32 +98,12 @@ class ValidationScorer:
     def require_metric(self) -> None:
         """Raise an error if `validation.metric` is needed, and will never be computed."""
         settings = self._run.validation
-        source, metric = split_metric(settings.metric)
+        source, _ = split_metric(settings.metric)
         if settings.tracks_best and not (self.datasets and settings.every):
             key = "checkpoint.keep_best" if settings.keep_best else "validation.patience"
             raise UserError(f"{key}: this needs validations. Set data.valid and validation.every.")
-        if source is None and not settings.tracks_best:
-            return
-        if source is not None and len(self.datasets) < 2:
-            raise UserError(
-                f"validation.metric: {settings.metric} needs several validation sources. Write "
-                f"{metric}, or add entries to data.valid."
-            )
-        if source is not None and source not in self.datasets:
-            choices = [f"{PREFIX}{name}.{metric}" for name in self.datasets]
-            raise UserError(
-                f"validation.metric: there is no {settings.metric}. Write one of "
-                f"{', '.join(choices)}."
-            )
-        if metric in ("bleu", "chrf") and not importlib.util.find_spec("sacrebleu"):
-            raise missing_extra(f"validation.metric={metric}", "metrics")
-        datasets = self.datasets if source is None else {source: self.datasets[source]}
-        choices = [x for x in self._metric_names(datasets) if x not in ("tokens", "candidates")]
-        if metric not in choices:
-            hint = suggest(metric, choices)
-            if source is None and len(self.datasets) > 1:
-                hint += f" One source's is written {PREFIX}{next(iter(self.datasets))}.loss."
-            raise UserError(f"validation.metric: there is no {metric}. {hint}")
+        if source is not None or settings.tracks_best:
+            require_known_metric(settings.metric, self.datasets, self._metric_names)
 
     def _metric_names(self, datasets: Mapping[str, TokenizedDataset]) -> Iterable[str]:
         if self._objective.is_task:

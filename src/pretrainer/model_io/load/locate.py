@@ -51,8 +51,9 @@ def selected_runs(name: str) -> list[str]:
     chosen = read_versioned(path, "search", SEARCH_VERSION)["chosen"]
     if not chosen:
         raise UserError(
-            f"{name} holds a sweep that has not named a best trial. Let it finish, or name one of "
-            "the runs in it."
+            f"{name} holds a sweep that has not named a best trial: it has not finished, or its "
+            f"trials have failed or cannot be ranked. Name one that `pretrainer compare {name}` "
+            "lists."
         )
     return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 

@@ -3,17 +3,27 @@
 This runs where the trials will, so that the sweep's own process holds no memory on a GPU.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
 
 from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.evaluation.by_source import split_metric
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.distill import Distillation
 from pretrainer.parallel.comm import SINGLE_PROCESS, LocalRanks
+from pretrainer.tasks.base import Task
 from pretrainer.training.inputs.run_data import load_run_data
 from pretrainer.training.run_dir.previous import PreviousRun
+from pretrainer.training.sweep.ranking import AFTER_EXPORT
 from pretrainer.training.sweep.trial import Trial
 
 PROCESS_BYTES = 2**30  # for Python, PyTorch and the export's check, beside the model's tensors
@@ -38,9 +48,33 @@ def naming(trial: Trial) -> Iterator[None]:
         raise UserError(f"{error} (In the trial {trial.name}.)") from None
 
 
+def _foreseen_metrics(
+    objective: Objective, metric: str, sources: Mapping[str, TokenizedDataset]
+) -> Sequence[str]:
+    """Return the names of the metrics that validation will report, without running a model.
+
+    An objective has a count for each of its sums, so one example's counts can stand in for them.
+    """
+    datasets = list(sources.values())
+    if objective.is_task:
+        return cast(Task, objective).reported_metrics(datasets)
+    if objective.requirements.is_contrastive:  # only the model's outputs show its metrics
+        return [split_metric(metric)[1]]
+    source = objective.validation_source(datasets[0])
+    batch = objective.collate([objective.example(source, 0, np.random.default_rng(0))])
+    counts = Counter(objective.counts(batch))
+    unused = (
+        ("tokens", "cross_entropy", "kl") if isinstance(objective, Distillation) else ["tokens"]
+    )
+    sums = {name: 1.0 for name in counts if name not in unused}
+    at_the_end = AFTER_EXPORT if objective.requirements.modality == "speech" else ()
+    return [*objective.metrics(sums, counts, datasets), *at_the_end]
+
+
 def _plan_trial(trial: Trial, previous: PreviousRun) -> TrialPlan:
     from pretrainer.training.planning.resolve import resolve_run
     from pretrainer.training.planning.speed import require_memory
+    from pretrainer.training.validation_scorer import require_known_metric
 
     config, ranks = trial.config, trial.config.parallel.processes
     with muted(True):  # the sweep has reported on the data already
@@ -48,6 +82,9 @@ def _plan_trial(trial: Trial, previous: PreviousRun) -> TrialPlan:
     previous = previous.restart_if_unsaved(config, data)
     run, sampler = resolve_run(config, data, previous, LocalRanks(ranks))
     data.check(sampler.objective)
+    metric, sources = config.validation.metric, data.validation_sources(sampler.objective)
+    if metric != "auto" and sources:
+        require_known_metric(metric, sources, partial(_foreseen_metrics, sampler.objective, metric))
     require_memory(run)
     device = run.hardware.device.type
     tensors = run.footprint.checkpoint / ranks  # a GPU's state passes through the host to be saved

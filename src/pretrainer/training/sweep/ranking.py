@@ -50,7 +50,10 @@ def _require_metric(name: str, metrics: Mapping[str, Any]) -> None:
 
 
 class MetricCheck(Callback):
-    """Ends a trial at its validation of step 0, if the metric that is to rank it does not exist."""
+    """Ends a trial at its validation of step 0, if the metric that is to rank it does not exist.
+
+    This is for the objectives whose metrics the sweep's checks cannot foresee.
+    """
 
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
         source, name = split_metric(run.config.validation.metric)

@@ -93,7 +93,10 @@ def quoted_name(settings: Mapping[str, Any]) -> str:
 
 def _abbreviate(value: Any) -> str:
     """Return the first words and numbers of a value, or the last ones of what may be a path."""
-    text = "-".join(re.findall(r"[A-Za-z0-9_.]+", as_text(value).replace("e+", "e")))
+    text = re.sub(r"(?<=\d)[eE]\+?(?=[-\d])", "e", as_text(value))
+    if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) and len(text) <= MAX_VALUE_CHARS:
+        return text  # without its sign or its point, it would read as another number
+    text = "-".join(re.findall(r"[A-Za-z0-9_.]+", text))
     kept = text[-MAX_VALUE_CHARS:] if isinstance(value, str) else text[:MAX_VALUE_CHARS]
     return kept.strip("-.")
 
