@@ -106,6 +106,8 @@ def test_a_resume_is_exact_with_a_moved_teacher_and_refused_with_a_changed_one(t
     save_file({name: 1.01 * x for name, x in weights.items()}, "teacher/model.safetensors")
     message = refused(*train_args(corpus, "run", *taught_by("teacher", *keys)))
     assert message.startswith("objective.teacher: teacher has other weights")
+    shutil.rmtree("teacher")
+    assert "add objective.teacher=NEW_PATH" in refused("train", "run")
 
     resumed = fit(corpus, "run", *taught_by("moved", *keys))
     assert resumed.first_step == 4

@@ -1,6 +1,7 @@
 """Finds `objective.teacher`, and checks that it suits the run, before any weight is read."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -140,7 +141,9 @@ def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
             raise UserError(f"{name} {reason}. Name a causal language model.")
         processor = model.processor(config.tokenizer.trust_remote_code)
     except UserError as error:
-        raise UserError(f"{KEY}: {error}") from None
+        is_gone = os.path.isabs(name) and not os.path.exists(name)  # as a resumed run names it
+        fix = f" If the teacher has moved, add {KEY}=NEW_PATH." if is_gone else ""
+        raise UserError(f"{KEY}: {error}{fix}") from None
     teacher = TeacherSource(model, processor.tokenizer if processor else None)
     teacher.require_length(config.data.seq_len, "data.seq_len")
     for index, stage in enumerate(config.stages or ()):
