@@ -33,6 +33,7 @@ def test_every_key_is_on_the_page():
         "model.stream_1.",
         "data.train.",
         "data.valid.",
+        "validation.tasks.data.",
     )
     assert [key for key in keys if f"| `{key}`" not in page and not key.startswith(repeats)] == []
 

@@ -109,6 +109,7 @@ def test_another_forecast_trains_nothing(ladder, keys):
         (["model.size=tiny", *LADDER], "model.size"),
         (["model.heads=7", *LADDER], "model: set model.heads"),
         (["optim.lr=0.01", *LADDER], "optim.lr"),
+        (["validation.metric=acc", *LADDER], "validation.metric"),
         (["model.path=base", *LADDER], "model.path"),
         (["train.stop_at=3", *LADDER], "train.stop_at"),
         (["stages=[{until: 0.5, batch_size: 2}, {}]", *LADDER], "stages[0].batch_size"),

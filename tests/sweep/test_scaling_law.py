@@ -129,6 +129,8 @@ def test_forecasts_without_support_are_flagged(runs, optima):
     assert "factor of 1k" in predict(1e22, forecaster_of(runs, optima))["warnings"][0]
     flat = [x.replace(loss=3.0) for x in optima]
     assert "shows no law" in predict(1e20, forecaster_of(runs, flat))["warnings"][0]
+    steepening = [*optima[:-1], optima[-1].replace(loss=0.97 * optima[-1].loss)]
+    assert "fell faster" in predict(1e20, forecaster_of(runs, steepening))["warnings"][0]
 
 
 def test_only_the_repeated_part_of_a_mixture_counts_for_less():

@@ -43,6 +43,7 @@ def format_ladder(result: Mapping[str, Any]) -> str:
         lines.append(
             row(format_flops(x["flops"]), f"{x['loss']:.4f}", *sizes, f"{x['lr']:.2g}", x["run"])
         )
+    lines.append("A budget's size, tokens and rate are interpolated between its trials.")
     lines += [f"{x['run']} failed: {one_line(x['error'])}" for x in result["trials"] if x["error"]]
     forecast = forecast_lines(prediction) | {"Curves": one_line(result["page"])}
     advice = "To train that run, give `pretrainer train` the ladder's keys, these and a new out."

@@ -70,8 +70,12 @@ def format_plan(plan: dict[str, Any]) -> str:
         f"each{'' if plan['fits'] else ', which DOES NOT FIT'} ({parts})",
         "Checkpoint": byte_size(plan["checkpoint_bytes"]),
         "Time": _speed(plan),
-        "Suggested": "no layout fits. Add devices, or shrink the model or data.seq_len",
     }
+    if plan["prediction"]:
+        lines |= forecast_lines(plan["prediction"])
+    else:
+        lines["Loss"] = "to predict it, run `sweep --ladder` and name its folder with --fit"
+    lines["Suggested"] = "no layout fits. Add devices, or shrink the model or data.seq_len"
     if plan["stages"]:
         lines["Run"] += _format_stages(plan["stages"])
     if plan["fp8_layers"]:
@@ -85,8 +89,4 @@ def format_plan(plan: dict[str, Any]) -> str:
             f"{best['layout_text']}: {byte_size(best['memory_per_device'])} each, {_speed(best)}"
             f"\n{'':12}{settings}"
         )
-    if plan["prediction"]:
-        lines |= forecast_lines(plan["prediction"])
-    else:
-        lines["Loss"] = "to predict it, run `sweep --ladder` and name its folder with --fit"
     return labelled(lines)

@@ -43,7 +43,7 @@ def parse_budgets(ladder: object, predict: object) -> tuple[list[float], float]:
     if len(budgets) < MIN_BUDGETS:
         raise UserError(
             f"--ladder: give at least {MIN_BUDGETS} budgets, so that the fit of the smaller ones "
-            f"can be tested on the largest, as in {EXAMPLE}."
+            f"can be tested on the largest. Separate them by commas, as in {EXAMPLE}."
         )
     for low, high in pairwise(budgets):
         if low == high:
@@ -117,6 +117,11 @@ def check_config(config: Config) -> None:
     for key, value in endings.items():
         if value:
             raise UserError(f"{key}: each trial of a ladder must spend its budget. Remove it.")
+    if config.validation.metric not in ("auto", "loss"):
+        raise UserError(
+            "validation.metric: a ladder fits the loss on all of the validation data. Remove this "
+            "key. To fit one source's loss, make that source data.valid."
+        )
     require_even_steps(config)
     if objective.requirements.is_contrastive and train.batch_size == "auto":
         raise UserError(

@@ -125,6 +125,12 @@ class Forecaster:
                 f"the loss at {format_flops(largest.budget)} FLOPs is no lower than with less, so "
                 "the ladder shows no law. Add data, or spread the budgets further apart."
             )
+        if self.backtests[-1]["loss"]["error"] > MIN_DRIFT:
+            warnings.append(
+                f"the loss at {format_flops(largest.budget)} FLOPs fell faster than the smaller "
+                "budgets predicted, so these runs are too small to follow a power law yet. The "
+                "real loss may be well below the forecast. Add a larger budget."
+            )
         if (reach := self.reach(run.flops)) > TESTED_REACH:
             warnings.append(
                 f"the run is a factor of {quantity(reach)} in compute from the nearest budget of "
