@@ -49,7 +49,7 @@ def main() -> None:
             result = pretrainer(*words)
             seconds[stage] = time.perf_counter() - started
             print(stage, f"{seconds[stage]:.0f} s", result, flush=True)
-        asked = {"extended": ["Chinese"], "chat": everything}
+        asked = {"language": ["Chinese"], "chat": everything}
         rows = [{"": "base", "minutes": ""} | scored(BASE, everything)]
         for stage, taken in seconds.items():
             found = scored(f"runs/taiwan-{stage}", asked.get(stage, []))
