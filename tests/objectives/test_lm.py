@@ -134,7 +134,7 @@ def test_preview_shows_the_batch_of_step_one(corpus, monkeypatch):
     examples = succeed("preview", *args, "--count", 4)["examples"]
     seen, loss = [], LanguageModeling.loss
     monkeypatch.setattr(LanguageModeling, "loss", lambda *x: seen.append(x[2]) or loss(*x))
-    succeed("train", *args, "out=run")
+    succeed("train", *args, "out=run", "validation.every=null")
     for name in ("inputs", "labels", "positions"):
         assert seen[0][name].tolist() == [example[name] for example in examples]
     assert "[SEP]⟧·⟦ [CLS]⟧|" in command("preview", *args, "--count", 4).out

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from signaller import Signaller
 
 import pretrainer
 
@@ -21,19 +22,6 @@ KEYS = ["train.steps=80", "checkpoint.every=10", "validation.every=null"]
 
 def sweep_args(corpus, *extra):
     return ["sweep", f"data.train={corpus}", "out=grid", *tiny(*extra)]
-
-
-class Signaller(pretrainer.Callback):
-    """Sends a signal in the trial with seed 1, to its own process or to the process `target`."""
-
-    def __init__(self, number, target=None):
-        self.number, self.target = number, target
-
-    def on_step(self, run, step, metrics):
-        if run.config.train.seed == 1 and step == 2:
-            os.kill(self.target or os.getpid(), self.number)
-        if run.config.train.seed == 1 and self.target and step > 1:
-            time.sleep(0.1)  # until the sweep has passed the signal on
 
 
 def test_a_killed_trial_does_not_end_the_others(corpus):

@@ -121,12 +121,14 @@ class Crash(pretrainer.Callback):
             raise RuntimeError("killed")
 
 
-def test_every_validation_is_logged_once_however_the_run_is_killed(corpus):
+def test_every_validation_is_logged_once_however_the_run_is_killed(corpus, monkeypatch):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     mixture = f"[{corpus}, {{path: {write('sums.txt', sums(300))}, name: sums}}]"
     keys = ["train.steps=4", "validation.every=2", "checkpoint.every=2"]
     fit(mixture, "straight", *keys)
     keys.append("log.tensorboard=true")
+    # Event files of one second are read in the order of their numbers as text, 10 before 9.
+    monkeypatch.setattr("tensorboard.summary.writer.event_file_writer._global_uid._value", 1000)
     for step in (1, 1, 3):  # twice before the first checkpoint, and once after it
         with pytest.raises(RuntimeError, match="killed"):
             fit(mixture, "killed", *keys, callbacks=[Crash(step)])
