@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from signaller import Signaller
 
 import pretrainer
 
 import ray_nodes
+from signaller import Signaller
 from support import assert_same_run, refused, spawn, succeed, thorough, tiny, train
 
 pytestmark = pytest.mark.integration
