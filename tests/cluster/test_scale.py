@@ -67,6 +67,7 @@ def test_a_corpus_of_many_shards_trains_with_1024_open_files(
 
 @pytest.mark.integration
 @linux
+@pytest.mark.thorough
 def test_a_mixture_of_300_sources_trains_with_1024_open_files():
     for number in range(300):
         Path(f"{number}.txt").write_text("\n".join(stories(8, seed=number)))

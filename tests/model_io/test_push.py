@@ -56,6 +56,7 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
     assert "a whole model" in hub.run("push", "adapter", "acme/model", status=2)["error"]
 
 
+@pytest.mark.thorough
 def test_each_save_is_pushed_and_a_refusal_comes_before_training(hub, corpus):
     shutil.copy(corpus, odd := "a|<b>[c](d).txt")
     args = train_args(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
