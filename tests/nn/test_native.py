@@ -257,6 +257,11 @@ def test_a_machine_without_a_compiler_falls_back_to_another_backend(
     assert "no-such-compiler" in capsys.readouterr().err
 
 
+def test_the_kernels_load_in_a_python_from_conda(kernel, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert library._library.__wrapped__(torch.float32) is not None
+
+
 def test_unsupported_dtypes_and_devices_are_refused(kernel):
     for unfit in ({"dtype": torch.float16}, {"dtype": torch.float64}, {"device": "meta"}):
         with pytest.raises(TypeError):

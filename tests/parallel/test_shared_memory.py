@@ -1,6 +1,7 @@
 """Tests the collectives through shared memory against gloo's, on real ranks."""
 
 import os
+import sys
 
 import pytest
 from rank_gradients import check_shared_memory
@@ -9,7 +10,7 @@ from pretrainer.parallel.shared_memory import _map_if_same_file
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="it needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
 
 @pytest.mark.integration

@@ -8,12 +8,15 @@ noticed as in any other collective.
 import mmap
 import os
 import secrets
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pretrainer.core.memory_files import create_memory_file
 
 WINDOW_BYTES = 2**24  # what one rank writes between two barriers, at most
 
@@ -51,9 +54,9 @@ class SharedMemoryGroup:
         size = 2 * group.size() * WINDOW_BYTES
         address = torch.zeros(3, dtype=torch.int64)
         descriptor = None
-        if group.rank() == 0 and hasattr(os, "memfd_create"):
+        if group.rank() == 0 and sys.platform == "linux":
             token = secrets.randbits(62)
-            descriptor = os.memfd_create(f"pretrainer-{token}")
+            descriptor = create_memory_file(f"pretrainer-{token}")
             os.ftruncate(descriptor, size)
             address = torch.tensor([os.getpid(), descriptor, token])
         dist.all_reduce(address, group=group)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.core.files import atomic, cache_folder, file_digest, value_digest
+from pretrainer.core.memory_files import create_memory_file
 
 FOLDER = Path(__file__).parent
 FLAGS = "-O2 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -D_GNU_SOURCE -fPIC"
@@ -63,7 +64,7 @@ def _build(flags: list[str], path: Path) -> bytes:
 
 def _load(content: bytes) -> ctypes.CDLL:
     """Load a library from memory, so the verified bytes run, even with a `noexec` cache folder."""
-    descriptor = os.memfd_create("pretrainer-kernels")  # it stays open, to keep its name in use
+    descriptor = create_memory_file("pretrainer-kernels")  # it stays open, to keep its name in use
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
