@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-MAX_WORKERS = 8
+MAX_WORKERS = 16
 
 
 def _git(*arguments: str) -> str | None:

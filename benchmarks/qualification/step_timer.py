@@ -170,7 +170,7 @@ class StepTimer:
         ]
         self.job.record(
             kernel_ms=round(microseconds.total() / 1000, 3),
-            top_kernels=kernels[:10],
+            top_kernels=kernels[:25],
             attention_kernels=attention[:6],
         )
 
