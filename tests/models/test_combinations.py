@@ -18,6 +18,7 @@ from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.parallel.device import to_device
 
 from support import (
+    arch_of,
     assert_same_run,
     corpus_for,
     losses,
@@ -171,3 +172,19 @@ def test_other_encoders_and_precisions_learn_and_resume(args):
     train(corpus, "resumed", *args, "train.stop_at=30")
     train(corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("straight"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("llama", {}, True),
+        ("llama", {"mask": "causal_with_prefix"}, False),
+        ("llama", {"targets": ("cls",)}, False),
+        ("llama", {"encoder": "lstm", "mask": "fully_visible"}, True),  # an LSTM has no mask
+        ("llama", {"encoder": "lstm", "bidirectional": True}, False),
+        ("bert", {}, False),
+        ("t5", {"mask": "causal"}, False),
+    ],
+)
+def test_which_models_are_causal_language_models(family, changes, expected):
+    assert arch_of(family, 2, 64, 96, 32).with_settings(**changes).is_causal_lm is expected

@@ -32,7 +32,10 @@ class ChatModel:
     """A loaded model that replies to conversations."""
 
     def __init__(self, source: PretrainedSource, template: str, device: str) -> None:
-        if source.arch.decoder_layers or "lm" not in source.arch.head.kinds:
+        arch = source.arch
+        if arch.mask == "causal_with_prefix":  # only the prompt is read both ways, not the reply
+            arch = arch.with_settings(mask="causal")
+        if not arch.is_causal_lm:
             raise UserError(f"{source.name} is not a causal language model, as `chat` needs.")
         tokenizer = chat_tokenizer(source.require_tokenizer(), source.name, template, "--template")
         self._chat = Chat(tokenizer)

@@ -331,6 +331,11 @@ class Architecture(Section):
         return self.mask != "causal" if self.encoder == "transformer" else self.is_bidirectional_rnn
 
     @property
+    def is_causal_lm(self) -> bool:
+        """Whether each position predicts the next token from the earlier tokens alone."""
+        return "lm" in self.head.kinds and not self.decoder_layers and not self.sees_ahead
+
+    @property
     def first_sees_all(self) -> bool:
         """Whether the first token's hidden state depends on the whole sequence."""
         if self.encoder == "transformer":

@@ -18,7 +18,7 @@ def can_isolate(arch: Architecture) -> bool:
     Recurrent and convolutional encoders carry their state along the sequence. A `transformers`
     class does not declare whether it can, so a cheap stand-in for the model is tested.
     """
-    if arch.mask != "causal" or arch.decoder_layers or "lm" not in arch.head.kinds:
+    if not arch.is_causal_lm:
         return False
     if not arch.hf_model:
         return arch.encoder == "transformer"

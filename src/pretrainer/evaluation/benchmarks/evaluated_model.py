@@ -39,7 +39,7 @@ def _example_scored_from(start: int, row: list[int]) -> dict[str, Any]:
 
 
 def _require_causal(name: str, arch: Architecture) -> None:
-    if arch.decoder_layers or arch.mask != "causal" or "lm" not in arch.head.kinds:
+    if not arch.is_causal_lm:
         raise UserError(f"{name} is not a causal language model, as this task needs.")
 
 

@@ -81,9 +81,7 @@ def extend_model(
         raise UserError(
             f"The tokenizer of {source.name} cannot be extended. Use a model with one vocabulary."
         )
-    arch = source.arch
-    is_causal = "lm" in arch.head.kinds and not (arch.decoder_layers or arch.sees_ahead)
-    if options.init == "bigrams" and not is_causal:
+    if options.init == "bigrams" and not source.arch.is_causal_lm:
         raise UserError(f"--init bigrams: {source.name} is not a causal language model. Use mean.")
     old, count = source.require_tokenizer(), options.add
     extended = extend_tokenizer(old, texts, count, source.name)

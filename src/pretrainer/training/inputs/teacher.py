@@ -110,13 +110,13 @@ def _difference(teacher: Tokenizer, student: Tokenizer) -> str | None:
 
 
 def _why_not_a_teacher(arch: Architecture) -> str | None:
-    reasons = {
-        f"reads {arch.modality}": arch.modality != "text",
-        "is an encoder-decoder": arch.decoder_layers,
-        "reads both ways": arch.sees_ahead,
-        "has no head that predicts the next token": "lm" not in arch.head.kinds,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    if arch.modality != "text":
+        return f"reads {arch.modality}"
+    if arch.is_causal_lm:
+        return None
+    if arch.decoder_layers:
+        return "is an encoder-decoder"
+    return "reads both ways" if arch.sees_ahead else "has no head that predicts the next token"
 
 
 def find_teacher(config: Config, weights: bool = True) -> TeacherSource | None:
