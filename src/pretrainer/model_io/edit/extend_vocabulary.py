@@ -13,10 +13,8 @@ from pretrainer.model_io.edit.bigram_init import add_bigram_features
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
-from pretrainer.models.base import select_box
 from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
 from pretrainer.models.compose import with_vocab_size
-from pretrainer.parallel.shard_spec import Slices
 from pretrainer.tokenization.config import ExtendOptions
 from pretrainer.tokenization.extend import ExtendedTokenizer, extend_tokenizer
 from pretrainer.tokenization.processor import Processor
@@ -24,9 +22,9 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _export_extended(
-    source: PretrainedSource, extended: ExtendedTokenizer, texts: Sequence[str] | None, out: Path
+    source: PretrainedSource, extended: ExtendedTokenizer, ids: Tensor | None, out: Path
 ) -> None:
-    """Export the model with embeddings for the new tokens. `texts` give them bigram features."""
+    """Export the model with embeddings for the new tokens. `ids` give them bigram features."""
     first_new = source.require_tokenizer().size
     size = extended.tokenizer.size
     arch = with_vocab_size(source.arch, size).with_settings(first_new_token=first_new)
@@ -34,21 +32,19 @@ def _export_extended(
     vocab_parameters = model.vocab_parameters()
     read = inherited_weights(*open_weights(source), arch)
 
-    def read_means(name: str, box: Slices | None = None) -> Tensor:
+    def read_means(name: str) -> Tensor:
         if name not in vocab_parameters:
-            return read(name, box)
+            return read(name)
         values = read(name).to(torch.float32, copy=True)
         rows = values[0] if len(values) == 1 else values  # BART's bias is (1, vocab)
         rows[first_new:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.old_ids])
-        return select_box(values, box)
+        return values
 
     fitted: dict[str, Tensor] = {}
-    if texts:
+    if ids is not None:
         loaded: Any = build_with_weights(arch, read_means, "cpu").eval()
         if arch.hf_model and loaded.output_head is None:
             raise UserError(f"--init bigrams: {source.name} has an unusual output head. Use mean.")
-        encodings = extended.tokenizer.encode_batch(texts)
-        ids = torch.cat([torch.tensor(encoding.ids, dtype=torch.int64) for encoding in encodings])
         add_bigram_features(loaded, ids, slice(first_new, size))
         fitted = {name: loaded.get_parameter(name).detach() for name in vocab_parameters}
         del loaded
@@ -66,8 +62,10 @@ def _export_extended(
     )
 
 
-def _tokens_per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
-    return sum(map(len, tokenizer.encode_batch(texts))) / sum(map(len, texts))
+def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Tensor:
+    """Return the token ids of all `texts`, one after another."""
+    encodings = tokenizer.encode_batch(texts)
+    return torch.cat([torch.tensor(encoding.ids, dtype=torch.int64) for encoding in encodings])
 
 
 def extend_model(
@@ -92,11 +90,13 @@ def extend_model(
         )
     if added < count:
         notice(f"The text is enough for only {added:,} new tokens.")
-    _export_extended(source, extended, texts if options.init == "bigrams" else None, out)
+    ids = _encode(extended.tokenizer, texts)
+    _export_extended(source, extended, ids if options.init == "bigrams" else None, out)
+    characters = sum(map(len, texts))
     return {
         "path": str(out),
         "vocab_size": extended.tokenizer.size,
         "added": added,
-        "tokens_per_character_before": _tokens_per_character(old, texts),
-        "tokens_per_character_after": _tokens_per_character(extended.tokenizer, texts),
+        "tokens_per_character_before": sum(map(len, old.encode_batch(texts))) / characters,
+        "tokens_per_character_after": len(ids) / characters,
     }
