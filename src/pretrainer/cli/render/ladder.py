@@ -26,7 +26,8 @@ def forecast_lines(prediction: Mapping[str, Any]) -> dict[str, str]:
         f"budget; {prediction['epochs']:,.1f} epochs of its data",
         "Back-test": f"predicting {format_flops(test['flops'])} FLOPs from the smaller budgets, "
         f"the loss was off by {test['loss']['error']:+z.1%}, the size by "
-        f"{test['parameters']['error']:+z.0%} and the rate by {test['lr']['error']:+z.0%}",
+        f"{test['parameters']['error']:+z.0%} and the learning rate by "
+        f"{test['lr']['error']:+z.0%}",
         "Keys": one_line(shlex.join(prediction["overrides"])),
     }
 
@@ -43,7 +44,7 @@ def format_ladder(result: Mapping[str, Any]) -> str:
         lines.append(
             row(format_flops(x["flops"]), f"{x['loss']:.4f}", *sizes, f"{x['lr']:.2g}", x["run"])
         )
-    lines.append("A budget's size, tokens and rate are interpolated between its trials.")
+    lines.append("A budget's size, tokens and learning rate are interpolated between its trials.")
     lines += [f"{x['run']} failed: {one_line(x['error'])}" for x in result["trials"] if x["error"]]
     forecast = forecast_lines(prediction) | {"Curves": one_line(result["page"])}
     advice = "To train that run, give `pretrainer train` the ladder's keys, these and a new out."

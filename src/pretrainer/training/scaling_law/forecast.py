@@ -57,7 +57,7 @@ class Forecaster:
         return math.exp(np.interp(math.log(size), *points.T)) * self.curves.lr_factor(flops)
 
     def describe_optima(self) -> list[dict[str, Any]]:
-        """Return the `budgets` of a ladder's result. Size and rate may lie between two trials'."""
+        """Return the `budgets` of a ladder's result. Each optimum may lie between two trials."""
         return [
             {
                 "flops": x.budget,

@@ -1,7 +1,8 @@
 """Searches one budget for the best model size and learning rate, in few trials.
 
-The trials form a cross: sizes at one learning rate, and rates at one size. An arm grows until its
-best trial has a worse one on both sides. The rates are `auto`'s for each size, times a power of 2.
+The trials form a cross: sizes at one learning rate, and learning rates at one size. An arm grows
+until its best trial has a worse one on both sides. The learning rates are `auto`'s for each size,
+times a power of 2.
 """
 
 import math
@@ -15,7 +16,7 @@ from pretrainer.training.scaling_law.stored import Optimum, format_flops
 
 MAX_TRIALS = 20
 MAX_DOUBLINGS = 6  # of the learning rate, up or down
-# The sizes are compared again at a rate that lowers the loss by more than this share.
+# The sizes are compared again at a learning rate that lowers the loss by more than this share.
 LR_GAIN_TO_MOVE = 0.01
 
 

@@ -37,7 +37,7 @@ class Optimum(Section):
     layers: Count
     width: Count
     flops_per_token: PositiveFloat  # interpolated between sizes
-    lr: PositiveFloat  # interpolated between rates, for a model of `layers` and `width`
+    lr: PositiveFloat  # interpolated between trials, for a model of `layers` and `width`
     # The rise of log(loss) with the squared log of the size's ratio to the best. It is None if
     # the best size has no neighbour on one side, so that the optimum may lie beyond it.
     curvature: NonNegativeFloat | None
