@@ -89,7 +89,7 @@ def run_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--list", action="store_true", help="print the names of the part's cases")
     parser.add_argument(
-        "--workers", type=int, help="the most cases at once (half of the cores, up to 8)"
+        "--workers", type=int, help="the most cases at once (half of the cores, up to 16)"
     )
     parser.add_argument(
         "--teraflops", type=float, help="the peak that MFU refers to (the card's dense bf16 figure)"

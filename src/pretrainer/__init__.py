@@ -5,6 +5,8 @@ The names in `__all__` are the public interface. Each is imported on first use.
 
 from typing import TYPE_CHECKING, Any
 
+from pretrainer.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from pretrainer.api.branch import branch
     from pretrainer.api.cache import list_cache, prune_cache
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
     from pretrainer.training.callbacks.base import Callback, RunContext
     from pretrainer.training.config import Config
 
-__version__ = "0.2.0"
 __all__ = [
     "Callback",
     "Config",

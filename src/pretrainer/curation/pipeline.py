@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from pretrainer.core.console import byte_size, muted, notice, pluralize, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.core.secrets import without_url_secrets
+from pretrainer.core.version import __version__
 from pretrainer.curation import summary
 from pretrainer.curation.config import CurateConfig, CurationJob
 from pretrainer.curation.dedup import find as dedup
@@ -150,7 +150,7 @@ def _curate(
     stages = _build_stages(job, functions, sources, get_shards, folder, engine)
     masking = content_stages.build_masking(keys, keys.preset == "web")
     fingerprints = [stage.fingerprint for stage in stages]
-    versions = metadata.version("pretrainer"), WORK_VERSION, dedup.VERSION
+    versions = __version__, WORK_VERSION, dedup.VERSION
     scan_key = value_digest(versions, keys.model_dump(mode="json"), fingerprints)
     unread = summary.unread(sources)
     job_key = value_digest(scan_key, input_key(sources), unread)

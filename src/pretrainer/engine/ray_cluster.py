@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from pretrainer.core import storage
 from pretrainer.core.console import notice, pluralize
 from pretrainer.core.errors import Outage, PretrainerError, UserError, first_line, missing_extra
+from pretrainer.core.version import __version__
 from pretrainer.engine.base import MAX_ATTEMPTS, Engine, WorkerDied
 from pretrainer.engine.config import EngineConfig
 from pretrainer.engine.process_pool import ONE_THREAD, run_muted
@@ -43,7 +43,7 @@ def _describe_node(paths: Sequence[Path]) -> tuple[str, list[str]]:
                 problems.append(f"does not see {path}")
         except (OSError, PretrainerError) as error:
             problems.append(f"cannot read {path} ({first_line(error)})")
-    return metadata.version("pretrainer"), problems
+    return __version__, problems
 
 
 class RayEngine(Engine):
@@ -85,7 +85,7 @@ class RayEngine(Engine):
     def require_shared(self, paths: Sequence[Path], fix: str) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        nodes, own_version = self.nodes, metadata.version("pretrainer")
+        nodes, own_version = self.nodes, __version__
         describe = self._ray.remote(num_cpus=0)(_describe_node)
         paths = [path if storage.is_remote(path) else path.absolute() for path in paths]
         answers = [

@@ -19,6 +19,7 @@ import torch
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import cache_folder, value_digest, write_json
+from pretrainer.core.version import __version__
 from pretrainer.model_io.inherited_files import Inheritance, token_ids
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.save.export import (
@@ -123,7 +124,7 @@ def _try_weights(
 
 def _try_once(cache_key: Any, attempt: Callable[[Path], None]) -> None:
     """Run `attempt` in a scratch folder, unless it has passed with this `cache_key` before."""
-    versions = list(map(version, ("pretrainer", "transformers", "tokenizers", "torch")))
+    versions = [__version__, *map(version, ("transformers", "tokenizers", "torch"))]
     passed = cache_folder("rehearsals") / value_digest(versions, cache_key)
     if passed.exists():
         return

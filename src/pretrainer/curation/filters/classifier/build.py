@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 
 from pretrainer.core import storage
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import DamagedFile, value_digest
+from pretrainer.core.version import __version__
 from pretrainer.curation.filters.classifier import training
 from pretrainer.curation.filters.classifier.labels import min_probability, require_no_label
 from pretrainer.curation.filters.classifier.linear import MANIFEST, LinearClassifier
@@ -64,7 +64,7 @@ def build_trained_filter(
     good = choose_passages(examples)
     training.require_enough_examples(good)
     sample = choose_passages(sample_corpus(MAX_PASSAGES))
-    version = metadata.version("pretrainer")
+    version = __version__
     inputs = value_digest(version, [x[:3] for x in good], [x[:3] for x in sample])
     folder, model = absolute(work / CLASSIFIER), None
     with suppress(DamagedFile, FileNotFoundError):
