@@ -34,8 +34,12 @@ def _temporary_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _preload_models_in_fork_server():
     """Make the fork server import the models that the export's logit check needs, once for all."""
+    import torch
+
     from pretrainer.training.launch import PRELOAD
 
+    if torch.cuda.device_count():
+        return  # `transformers` may initialise CUDA, which a forked process then cannot use
     families = ("qwen3", "llama", "gpt2", "bert", "t5")
     PRELOAD += [f"transformers.models.{name}.modeling_{name}" for name in families]
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -63,7 +64,10 @@ def main(function_name: str) -> int:
     job = Job(**request["job"])
     # A case that hangs leaves its threads' stacks in the log, just before it is killed.
     seconds = job.seconds - job.elapsed
-    faulthandler.dump_traceback_later(max(seconds - 2, seconds / 2, 0.1))
+    # `dump_traceback_later` would read them without the GIL, which can crash a busy process.
+    watchdog = threading.Timer(max(seconds - 2, seconds / 2, 0.1), faulthandler.dump_traceback)
+    watchdog.daemon = True
+    watchdog.start()
     try:
         if isinstance(function, Exception):
             raise function

@@ -1,6 +1,7 @@
 """`train.fp8` with a GPU's float8 kernels, against their emulation and against bf16."""
 
 import copy
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from pretrainer.training.trainer import Trainer
 
 from gpu_support import BF16_TOLERANCE, DEVICE, ON_DEVICE, SMALL_RUN, eager_and_compiled, needs_gpu
-from support import assert_same_run, command, losses, succeed, train, train_args
+from support import assert_same_run, command, losses, train, train_args
 
 HAS_FLOAT8 = DEVICE == "cpu" or (DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 9))
 pytestmark = [
@@ -95,5 +96,8 @@ def test_a_compiled_layout_follows_one_gpu(count, layout, recipe, corpus):
 
 @each_recipe
 def test_the_doctor_checks_float8(recipe):
-    result = succeed("doctor", ON_DEVICE, f"train.fp8={recipe}", "train.compile=false")
-    assert any("so are those in float8" in check["detail"] for check in result["checks"])
+    # Other tests may be filling the GPU, which fails another of the doctor's checks.
+    result = command("doctor", ON_DEVICE, f"train.fp8={recipe}", "train.compile=false", "--json")
+    (check,) = (x for x in json.loads(result.out)["checks"] if x["name"] == "precision")
+    assert check["ok"]
+    assert "so are those in float8" in check["detail"]

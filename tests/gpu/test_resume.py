@@ -34,6 +34,14 @@ def test_a_resume_is_exact(precision, optimizer, compiled, corpus):
     assert_same_run(Path("resumed"), Path("straight"))
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_resume_is_exact_when_compiled_blocks_recompute_their_dropout(graphs, corpus):
+    args = [*SMALL_RUN, ON_DEVICE, "train.precision=bf16", "train.deterministic=true"]
+    args += ["model.dropout=0.1", "train.compile=true", "train.activation_checkpointing=selective"]
+    train_straight_and_resumed(corpus, *args, f"train.cuda_graphs={graphs}")
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
 def test_a_resume_is_close_with_the_default_kernels(corpus):
     train_straight_and_resumed(corpus, *SMALL_RUN, ON_DEVICE, "train.precision=bf16")
     assert losses(Path("resumed")) == pytest.approx(losses(Path("straight")), abs=BF16_TOLERANCE)

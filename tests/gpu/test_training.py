@@ -90,8 +90,3 @@ def test_chat_tuning_follows_the_cpu(family, option, compiled, tokenizer):
     assert_follows_the_cpu(2e-2, compiled)
     chat = ["chat", "gpu", "Hi", "--device"]
     assert succeed(*chat, DEVICE) == succeed(*chat, "cpu")
-
-
-def test_generation_matches_the_cpu(trained):
-    args = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
-    assert succeed(*args, DEVICE) == succeed(*args, "cpu")

@@ -159,6 +159,9 @@ def _compiled_block(save_memory: bool) -> Callable[..., BlockOutput]:
     compiled = torch.compile(Block.compute, dynamic=False)
     # Without guards on hooks, a block that has a hook would reuse a graph traced without it.
     compiled = dynamo_config.patch(skip_nnmodule_hook_guards=False)(compiled)
+    # On CUDA, recomputed dropout would draw from generators of the graph's own, which ignore the
+    # step's seed and are in no checkpoint.
+    settings: dict[str, float] = {"graphsafe_rng_functionalization": False}
     if save_memory:
-        return functorch_config.patch(activation_memory_budget=ACTIVATION_MEMORY_BUDGET)(compiled)
-    return compiled
+        settings["activation_memory_budget"] = ACTIVATION_MEMORY_BUDGET
+    return functorch_config.patch(settings)(compiled)
