@@ -299,7 +299,7 @@ def install():
     from pretrainer.evaluation.load_objective import BATCH_TOKENS
     from pretrainer.parallel import device
     from pretrainer.training import trainer
-    from pretrainer.training.planning import device_profile, sizing
+    from pretrainer.training.planning import device_profile, scaling_rules
     from pretrainer.training.report import samples
 
     _setup_privateuseone_for_python_backend(NAME, device_module())
@@ -330,7 +330,7 @@ def install():
     replace_everywhere(memory, lambda x: MEMORY if is_simulated(x) else memory(x))
     replace_everywhere(measure, lambda x: measured if is_simulated(x) else measure(x))
     replace_everywhere(device_name, lambda x: measured.name if is_simulated(x) else device_name(x))
-    for by_device in (sizing.DEFAULT_MINUTES, BATCH_TOKENS):
+    for by_device in (scaling_rules.DEFAULT_MINUTES, BATCH_TOKENS):
         by_device[NAME] = by_device["cuda"]
     # safetensors reads a tensor's memory by its address.
     safetensors.torch.save_file = lambda tensors, *args, **options: save(

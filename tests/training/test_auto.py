@@ -1,6 +1,7 @@
 """Tests that the `auto` settings are sensible for budgets from a CPU minute to a GPU day."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.models.model import NativeModel
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.training.calibrate import _with_less_memory
+from pretrainer.training.inputs import tokenizer
 from pretrainer.training.load_config import load_config
-from pretrainer.training.planning import device_profile
+from pretrainer.training.planning import device_profile, scaling_rules
 from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.device_profile import DeviceProfile
 from pretrainer.training.planning.hardware import Hardware, device_label
@@ -35,6 +37,29 @@ def plan(hardware, corpus_tokens, *overrides):
     config = load_config(None, overrides, data=False)
     run = resolve_from_stats(config, assume_data(config, corpus_tokens), hardware)
     return run, run.steps * run.batch_size * run.examples.seq_len
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_driver", "vocab_size"),
+    [
+        ("", False, 8192),
+        ("", True, 32768),
+        ("train.device=cpu", True, 8192),
+        ("train.device=cuda train.minutes=10", False, 16384),
+        ("train.tokens=1e7", True, 8192),
+    ],
+)
+def test_the_vocabulary_suits_the_budget_and_the_device(keys, has_driver, vocab_size, monkeypatch):
+    monkeypatch.setattr(scaling_rules, "find_library", lambda _: has_driver)
+    assert assume_data(load_config(None, keys.split(), data=False)).vocab_size == vocab_size
+
+
+def test_a_saved_corpus_gets_the_vocabulary_of_a_gpu_run(corpus, monkeypatch, empty_cache):
+    monkeypatch.setattr(scaling_rules, "find_library", lambda _: None)
+    with mock.patch.object(tokenizer, "learn_tokenizer", wraps=tokenizer.learn_tokenizer) as learn:
+        succeed("prepare", f"data.train={corpus}")
+        succeed("prepare", f"data.train={corpus}", "--save", "tokens")
+    assert [call.args[3] for call in learn.call_args_list] == [8192, 32768]
 
 
 def test_changing_a_key_resolves_the_dependent_settings_again():

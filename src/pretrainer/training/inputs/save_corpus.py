@@ -19,6 +19,7 @@ from pretrainer.data.schemas import schema_of
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import prepare_data
+from pretrainer.training.planning.scaling_rules import assuming_a_gpu
 
 
 def _describe(prepared: PreparedCorpus) -> Part:
@@ -69,7 +70,7 @@ def save_corpus(config: Config, name: str) -> dict[str, Any]:
             return tokenize_in_place(get_writer(), files, **options)
 
         tokenize = tokenize_on_cluster if config.engine.ray else None
-        data = prepare_data(config, tokenize=tokenize, check_files=_require_text)
+        data = prepare_data(assuming_a_gpu(config), tokenize=tokenize, check_files=_require_text)
         folders = [corpus.main.folder.parent for corpus in (*data.train, *data.valid)]
         if not storage.is_remote(folders[0]):
             data.with_options(config)  # rejects data that the objective cannot use at any length

@@ -23,7 +23,7 @@ from pretrainer.training.planning.gpu_specs import GPUS, Cluster
 from pretrainer.training.planning.hardware import Hardware, find_hardware, seconds_per_example
 from pretrainer.training.planning.resolve import resolve_from_stats
 from pretrainer.training.planning.resolved_run import ResolvedRun
-from pretrainer.training.planning.scaling_rules import given_model_size
+from pretrainer.training.planning.scaling_rules import assuming_a_gpu, given_model_size
 from pretrainer.training.planning.stage_estimates import describe_stages, run_seconds
 
 HOST_MEMORY = 128e9  # bytes per GPU
@@ -154,7 +154,7 @@ def estimate_run(
         if plan["suggested"]:
             plan["suggested"]["seconds"] = None
         return plan | dict.fromkeys(("steps", "tokens", "stages", "flops", "seconds"))
-    stats = stats or assume_data(config)
+    stats = stats or assume_data(assuming_a_gpu(config) if cluster.gpu else config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
     parallel_checks.check_config(config, hardware.world_size, new=True)
     run = resolve_from_stats(config, stats, hardware)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from ctypes.util import find_library
 
 from pretrainer.core.config import value_or
 from pretrainer.models.architecture import Architecture
@@ -17,6 +18,8 @@ AUTO_SIZES = [
     *[(10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)],
     *[(26, 3072), (32, 4096)],
 ]
+DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
+NOMINAL_TOKENS_PER_MINUTE = {"cpu": 1e6, "mps": 1e6, "cuda": 3e7}
 SCHEDULES_WITH_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
 LR_FLOORS = {"tri_stage": 0.05}
 # By `model.trainable`. When few of a pretrained model's weights train, each must move further.
@@ -34,17 +37,34 @@ def given_model_size(model: ModelConfig) -> tuple[int, int] | None:
     return min(reversed(AUTO_SIZES), key=lambda size: abs(size[1] - width))
 
 
+def assuming_a_gpu(config: Config) -> Config:
+    """Return the config for sizing a vocabulary that GPUs on other machines will train with."""
+    device = value_or(config.train.device, "cuda")
+    return config.replace(train=config.train.replace(device=device))
+
+
+def _nominal_tokens(config: Config) -> float:
+    """Return roughly how many tokens a run trains on, without its data, its model or torch."""
+    train = config.train
+    if train.epochs:
+        return math.inf
+    if train.tokens:
+        return train.tokens
+    if train.steps:
+        return train.steps * value_or(train.batch_size, 64) * value_or(config.data.seq_len, 512)
+    device = train.device
+    if device == "auto":
+        device = "cuda" if find_library("cuda") else "cpu"  # NVIDIA's driver
+    return (train.minutes or DEFAULT_MINUTES[device]) * NOMINAL_TOKENS_PER_MINUTE[device]
+
+
 def max_vocab_size(config: Config) -> int:
     """Return the largest vocabulary to train a tokenizer for, given the run's budget.
 
     A short run cannot learn a large vocabulary, whose output head would take most of its time.
-    The hardware is ignored, so that `prepare` on one machine serves `train` on another.
+    Only the kind of device counts, so that `prepare` on one machine serves `train` on another.
     """
-    train = config.train
-    if train.epochs:
-        return 2**15
-    per_step = value_or(train.batch_size, 64) * value_or(config.data.seq_len, 512)
-    tokens = train.tokens or (train.steps or 0) * per_step or (train.minutes or 0) * 1e6
+    tokens = _nominal_tokens(config)
     return 2**13 if tokens < 1e8 else 2**14 if tokens < 1e9 else 2**15
 
 

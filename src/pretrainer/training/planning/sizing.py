@@ -31,7 +31,6 @@ from pretrainer.training.planning.resolved_run import Plan
 from pretrainer.training.planning.stages import in_steps, naming_stage, new_timeline
 from pretrainer.training.stages import Stage, shares_of
 
-DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
 MIN_CONTRASTIVE_BATCH = 32
 
 
@@ -51,7 +50,7 @@ class _Sizer:
         self._examples_by_length: dict[int, ExampleStats] = {}
         self.minutes = config.train.minutes
         if not config.train.budget:
-            self.minutes = DEFAULT_MINUTES[hardware.device.type]
+            self.minutes = scaling_rules.DEFAULT_MINUTES[hardware.device.type]
 
     def _auto_seq_len(self, hidden_size: int) -> int:
         config, base, objective = self.config, self.stats.base, self.objective
