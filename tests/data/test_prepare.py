@@ -123,6 +123,16 @@ def test_the_summary_counts_what_was_read_and_skipped():
     assert result["train"][0]["bytes_per_token"] == size / result["tokens"]
 
 
+def test_out_on_the_command_line_gets_a_notice_but_out_in_a_config_file_does_not(corpus):
+    result = command("prepare", f"data.train={corpus}", "out=tokens")
+    assert result.status == 0 and "in the cache" in result.err and "--save DIR" in result.err
+    assert not Path("tokens").exists()
+    Path("run.yaml").write_text(f"data.train: {corpus}\nout: run\n")
+    result = command("prepare", "run.yaml")
+    assert result.status == 0 and "--save" not in result.err
+    assert "--save DIR" in command("prepare", "run.yaml", "out=tokens").err
+
+
 @pytest.mark.integration
 def test_real_text_gives_the_same_tokens_however_it_was_saved():
     text = shared("data/zh-tw/valid.txt").read_text(encoding="utf-8")

@@ -15,7 +15,7 @@ import pytest
 
 from pretrainer.core.errors import missing_extra
 
-from support import refused, tiny
+from support import refused, tiny, train
 
 
 def test_the_install_command_names_the_packages_of_the_extra(request):
@@ -32,6 +32,21 @@ def test_a_checkout_that_is_not_installed_is_named_by_its_path(monkeypatch):
 
     monkeypatch.setattr(importlib.metadata, "requires", requires)
     assert 'pip install ".[audio]"' in str(missing_extra("This", "audio"))
+
+
+@pytest.mark.integration
+def test_a_checkout_that_is_not_installed_trains(corpus, monkeypatch):
+    from_name = importlib.metadata.Distribution.from_name  # which `version` and `requires` call
+
+    def without_pretrainer(name):
+        if name == "pretrainer":
+            raise importlib.metadata.PackageNotFoundError(name)
+        return from_name(name)
+
+    monkeypatch.setattr(importlib.metadata.Distribution, "from_name", without_pretrainer)
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("pretrainer")
+    assert train(corpus, "run", "train.steps=1")["finished"]
 
 
 def test_a_corpus_on_s3_names_its_extra(monkeypatch):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.core.cache_usage import releases_cache
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def prepare(
 
     `save` is a folder or a URL at which to store both as a corpus, which `data.train` then takes.
     """
-    from pretrainer.training.load_config import load_config
+    from pretrainer.training.load_config import is_override, load_config
 
     settings = load_config(config, overrides)
     if save is not None:
@@ -134,6 +135,13 @@ def prepare(
 
     data = prepare_data(settings)
     data.with_options(settings)  # rejects data that the objective cannot use at any length
+    # A config file may have `out` because `train` reads it too.
+    given = [str(config), *overrides] if is_override(config) else overrides
+    if settings.out and any(override.startswith("out=") for override in given):
+        notice(
+            "prepare writes nothing to `out`. The tokens are in the cache, where train finds "
+            "them. To store them in a folder, use --save DIR."
+        )
     return data.summary()
 
 
