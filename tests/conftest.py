@@ -1,13 +1,17 @@
 """Fixtures for all tests, and the `fast` marker."""
 
-import gc
 import os
+import runpy
 import signal
+from pathlib import Path
 
 import pytest
 
-gc.set_threshold(100_000)  # a full collection walks all of torch and transformers
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in parallel, and their models are tiny
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it builds a trial for each instruction set
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -28,20 +32,32 @@ def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRETRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        patch.setenv("TEST_CPU_PROFILES", str(tmp_path_factory.mktemp("profiles")))
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _preload_models_in_fork_server():
-    """Make the fork server import the models that the export's logit check needs, once for all."""
+def _shortcuts_and_preloads():
+    """Take the shortcuts, and make the fork server import what each rank otherwise would."""
+    import shortcuts
     import torch
 
     from pretrainer.training.launch import PRELOAD
 
     if torch.cuda.device_count():
         return  # `transformers` may initialise CUDA, which a forked process then cannot use
-    families = ("qwen3", "llama", "gpt2", "bert", "t5")
+    families = ("qwen3", "llama", "gpt2", "bert", "modernbert", "t5")
     PRELOAD += [f"transformers.models.{name}.modeling_{name}" for name in families]
+    PRELOAD += ["transformers.models.auto.tokenization_auto", "pyarrow", shortcuts.__name__]
+
+
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """Undo startup/shortcuts.py in this process."""
+    from shortcuts import ORIGINALS
+
+    for (module, name), value in ORIGINALS.items():
+        monkeypatch.setattr(module, name, value)
 
 
 @pytest.fixture(autouse=True)

@@ -99,7 +99,7 @@ def test_a_loaded_vqgan_is_validated_sets_the_patch_size_and_is_saved_with_the_m
 
 
 @pytest.mark.thorough
-def test_a_vqgan_trained_with_a_discriminator_reconstructs_new_images(monkeypatch):
+def test_a_vqgan_trained_with_a_discriminator_reconstructs_new_images(no_shortcuts, monkeypatch):
     monkeypatch.setattr(vqgan_training, "DISCRIMINATOR_START", 50)
     args = tiny("objective=beit", "image_tokenizer={steps: 70, vocab_size: 64, width: 32}")
     vqgan = objective_on(corpus_for("beit"), *args)[1].processor.load_vqgan()
@@ -109,7 +109,7 @@ def test_a_vqgan_trained_with_a_discriminator_reconstructs_new_images(monkeypatc
 
 
 @pytest.mark.integration
-def test_dalle_generates_images_from_prompts_and_captions_from_images():
+def test_dalle_generates_images_from_prompts_and_captions_from_images(no_shortcuts):
     args = ["objective={name: dalle, caption_rate: 0.4}", "train.steps=200", "train.batch_size=16"]
     # With fewer images it memorises their noise, and rounding decides which figure it draws.
     args += ["model.width=64", "model.dropout=0", "data.seq_len=auto"]

@@ -269,7 +269,7 @@ def test_mistakes_are_refused_before_the_first_step(corpus, monkeypatch):
     assert "torchrun" in refused(*train_args(corpus, "run"))
 
 
-def test_the_report_is_self_contained_and_keeps_text_as_text():
+def test_the_report_is_self_contained_and_keeps_text_as_text(no_shortcuts):
     hostile = "<script>alert(1)</script><img src=x>"
     Path("<b>a.txt").write_text(f"{hostile}\n" * 200)
     train("<b>a.txt", "<i>run", "train.steps=12")
