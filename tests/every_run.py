@@ -12,7 +12,9 @@ NAMES = OBJECTIVES.names()
 # Each of these has the same kind of head as another objective or task. The slowest tests cover
 # that other one by default, and leave these to the thorough tier.
 SIMILAR_OBJECTIVES = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit", "bart", "distill")
+SIMILAR_OBJECTIVES += ("cls_mlm", "tokenized", "beit")
 SIMILAR_TASKS = ("ranking", "cloze", "image_classifier", "speech2text", "siamese")
+SIMILAR_TASKS += ("regression", "text2text", "prompt")
 
 
 def _tokenized_args(out, *extra):

@@ -115,7 +115,8 @@ def make_examples(case, step):
 
 def check(case, comm):
     settings = {"heads": 4, "dropout": 0} | case.settings
-    arch = arch_of(case.family, 4, 32, VOCABULARY, LENGTH, **settings)
+    layers = 4 if case.dims.pp > 1 else 2
+    arch = arch_of(case.family, layers, 32, VOCABULARY, LENGTH, **settings)
     if case.lora:
         arch = arch.with_settings(lora=Lora(rank=2, alpha=4), trainable="adapters")
     torch.manual_seed(0)

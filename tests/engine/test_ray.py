@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -30,6 +32,15 @@ def keep(document):
             (HERE / "kill").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
     return document.fields["number"] % 7 != 3
+"""
+# Runs commands over one connection, since each new one starts new workers, which takes seconds.
+DRIVER = """
+import json, sys, ray
+from pretrainer.cli.main import main
+
+ray.shutdown = lambda: None
+for args in json.loads(sys.argv[1]):
+    assert main([*args, "--json"]) == 0
 """
 
 
@@ -64,14 +75,18 @@ def job(s3):
 def test_a_cluster_gives_the_bytes_of_one_worker_although_a_worker_is_killed(cluster, job, s3):
     address = f"engine.ray={cluster[0]}"
     Path("kill").touch()
-    _, log = finish(spawn(*job, "out=s3://bucket/out", address, "--json"))
-    assert "Ray: 2 nodes" in log
+    prepare = ["prepare", "data.train=s3://bucket/out", "tokenizer.vocab_size=300"]
+    commands = [
+        [*job, "out=s3://bucket/out", address],
+        [*prepare, address, "--save", "s3://bucket/tokens"],
+    ]
+    driver = [sys.executable, "-c", DRIVER, json.dumps(commands)]
+    done = subprocess.run(driver, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Ray: 2 nodes") == len(commands)
+    assert all(map(json.loads, done.stdout.splitlines()))
     assert not Path("kill").exists() and len(list(Path().glob("node-*"))) == 2
     assert remote_contents(s3, "bucket/out") == contents("local")
-
-    prepare = ["prepare", "data.train=s3://bucket/out", "tokenizer.vocab_size=300"]
-    _, log = finish(spawn(*prepare, address, "--save", "s3://bucket/tokens", "--json"))
-    assert "Ray: 2 nodes" in log
     succeed(*prepare, "engine.workers=1", "--save", "tokens")
     assert remote_contents(s3, "bucket/tokens") == contents("tokens")
 

@@ -100,7 +100,8 @@ def test_no_base_class_hides_the_settings_of_an_unrelated_one(group):
 @pytest.mark.integration
 @each_kind_of_head
 def test_defaults_alone_train_validate_and_export(name):
-    records = 40 if name in ("bart", "bert", "t5") else 120  # these take many steps per record
+    # These take many steps per record, or slow ones.
+    records = {"bart": 40, "bert": 20, "t5": 20, "clip": 60, "s2t": 48, "vilt": 60}.get(name, 120)
     corpus, held_out = corpus_for(name, records), corpus_for(name, 21, seed=1)
     args = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
     result = succeed("train", *args, "out=run")

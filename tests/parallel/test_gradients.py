@@ -11,6 +11,8 @@ from pretrainer.parallel.config import ParallelDims as Dims
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
+from support import thorough
+
 pytestmark = pytest.mark.integration
 
 TIED = {"tie_embeddings": True}
@@ -21,6 +23,16 @@ TENSOR = Dims(dp_shard=2, tp=2)
 CONTEXT = Dims(dp_shard=4, cp=2)
 BOTH = Dims(dp_shard=2, cp=2, tp=2)
 INTERLEAVED = Dims(pp=2, pp_chunks=2, dp_shard=2)
+# These only combine what other cases check, so they are left to the thorough tier.
+RECOMBINED = {
+    "data_parallel: FSDP once a step, bf16",
+    "data_parallel: FSDP, log-probabilities",
+    "data_parallel: HSDP, deferred",
+    "context_parallel: with tensor, documents",
+    "context_parallel: with tensor, ALiBi",
+    "pipelines: interleaved, FSDP",
+    "pipelines: interleaved, replicas",
+}
 
 
 def in_c():
@@ -81,10 +93,13 @@ def assert_all_match(cases):
     assert run_ranks(partial(check_cases, cases), 4, PRELOAD, needs_main=False) == list(cases)
 
 
-def test_gradients_and_losses_match_one_process():
-    """One set of ranks checks all cases, since DTensor's first use takes each rank seconds."""
+@pytest.mark.parametrize("recombined", [False, *thorough(True)])
+def test_gradients_and_losses_match_one_process(recombined):
+    """One set of ranks checks many cases, since DTensor's first use takes each rank seconds."""
     groups = data_parallel, tensor_parallel, context_parallel, pipelines
-    assert_all_match({f"{x.__name__}: {name}": case for x in groups for name, case in x().items()})
+    cases = {f"{x.__name__}: {name}": case for x in groups for name, case in x().items()}
+    assert cases.keys() >= RECOMBINED
+    assert_all_match({name: x for name, x in cases.items() if (name in RECOMBINED) == recombined})
 
 
 @pytest.mark.thorough

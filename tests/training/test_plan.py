@@ -9,7 +9,7 @@ import pytest
 
 from pretrainer.nn import loss
 
-from support import TINY, command, random_hf_model, refused, succeed, train
+from support import TINY, command, random_hf_model, refused, succeed, thorough, train
 
 # The published parameter counts. Here, GPT-2's embedding matrix has 47 more rows as padding.
 PARAMETERS = {
@@ -18,6 +18,8 @@ PARAMETERS = {
     "llama-13b": 13_015_864_320,
     "llama-70b": 68_976_648_192,
 }
+# Each has the model and the layout of another case of benchmarks/fake.py, at another size.
+SIMILAR_RECIPES = ("llama-7b", "llama-13b", "llama-70b", "taiwan-13b-chat")
 
 
 @pytest.mark.parametrize("recipe", PARAMETERS)
@@ -89,9 +91,11 @@ def test_every_recipe_fits_and_has_or_names_the_suggested_layout(fake, tmp_path)
 
 
 @pytest.mark.integration
-def test_every_recipe_takes_a_step_on_fake_ranks(fake, tmp_path, monkeypatch):
+@pytest.mark.parametrize("every", [False, *thorough(True)])
+def test_every_recipe_takes_a_step_on_fake_ranks(every, fake, tmp_path, monkeypatch):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 2**40)  # each chunk's operators take time
-    rows = [fake["step"](*fake["arguments"](x, tmp_path, layers=1)) for x in fake["CASES"]]
+    cases = [x for x in fake["CASES"] if every or x not in SIMILAR_RECIPES]
+    rows = [fake["step"](*fake["arguments"](x, tmp_path, layers=1)) for x in cases]
     assert {(row["layout"], row["length"]) for row in rows} >= {
         ("512 shards", 4096),
         ("64 shards x 8 tensor-parallel", 4096),

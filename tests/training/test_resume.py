@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import time
 from functools import partial
 from pathlib import Path
@@ -18,17 +17,17 @@ from pretrainer.data.sampling.windows import PackedWindows
 from pretrainer.training import checkpointer
 
 from fitting import fit
-from forked import forked_command, signal_before_call
+from forked import forked_command, forked_process, signal_before_call
 from support import (
     FAMILIES,
     assert_same_run,
     command,
     losses,
     refused,
-    spawn,
     step_lines,
     stories,
     succeed,
+    thorough,
     train,
     train_args,
 )
@@ -60,14 +59,13 @@ def uninterrupted(corpus, tmp_path_factory):
 @pytest.fixture(scope="module")
 def stopped_read_only(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped")
-    train(corpus, out, *RUN, "train.stop_at=25")
+    assert train(corpus, out, *RUN, "train.stop_at=25")["finished"] is False
     return out
 
 
 @pytest.fixture
-def stopped(corpus):
-    assert train(corpus, "run", *RUN, "train.stop_at=25")["finished"] is False
-    return Path("run")
+def stopped(stopped_read_only):
+    return shutil.copytree(stopped_read_only, Path("run"))
 
 
 @posix
@@ -102,13 +100,10 @@ def test_a_signal_saves_a_checkpoint_and_exits(number, corpus, uninterrupted):
 @posix
 def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
     args = train_args(corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false")
-    with spawn(*args, stderr=subprocess.DEVNULL) as first:
-        try:
-            while not saved_steps("run") and first.poll() is None:
-                time.sleep(0.1)
-            assert "in use by another run" in refused(*args)
-        finally:
-            first.kill()
+    with forked_process(args) as (first, _):
+        while not saved_steps("run") and first.is_alive():
+            time.sleep(0.1)
+        assert "in use by another run" in refused(*args)
     assert succeed(*args, "train.stop_at=1")["resumed_from"] >= 5
 
 
@@ -125,11 +120,13 @@ def test_stopping_and_resuming_is_exact(family, optimizer, corpus):
     torch.testing.assert_close(resumed.weights, straight.weights, rtol=0, atol=0)
 
 
-def test_a_compiled_run_resumes_exactly(corpus):
+@pytest.mark.parametrize("backend", ["aot_eager", *thorough(None)], ids=["traced", "inductor"])
+def test_a_compiled_run_resumes_exactly(backend, corpus):
     args = ["train.steps=6", "model.dropout=0.1"]
-    train(corpus, "straight", *args, "train.compile=true")
-    train(corpus, "resumed", *args, "train.compile=true", "train.stop_at=3")
-    assert "fp32, compiled" in command(*train_args(corpus, "resumed", *args)).err
+    with torch.compiler.set_stance(force_backend=backend):
+        train(corpus, "straight", *args, "train.compile=true")
+        train(corpus, "resumed", *args, "train.compile=true", "train.stop_at=3")
+        assert "fp32, compiled" in command(*train_args(corpus, "resumed", *args)).err
     assert_same_run(Path("resumed"), Path("straight"))
 
 
