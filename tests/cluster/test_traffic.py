@@ -84,7 +84,7 @@ def step_of(rank, ranks, keys, model_parallel=1):
         return traffic_of_a_step(trainer), trainer.run
 
 
-@pytest.mark.parametrize("ranks", [8, 512, *thorough(64)])
+@pytest.mark.parametrize("ranks", [512, *thorough(8, 64)])
 @pytest.mark.parametrize(
     ("keys", "model_parallel"),
     [
@@ -103,6 +103,10 @@ def step_of(rank, ranks, keys, model_parallel=1):
 def test_a_step_stays_within_its_budget(keys, model_parallel, ranks):
     rank = 0 if "muon" in keys else ranks - 1
     assert_within_budget(*step_of(rank, ranks, keys, model_parallel))
+
+
+def test_few_replicas_all_gather_muons_updates():
+    assert_within_budget(*step_of(0, 8, "shard=false optim.name=muon"))
 
 
 @pytest.mark.parametrize(

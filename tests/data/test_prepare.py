@@ -18,7 +18,7 @@ from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
-from support import command, refused, shared, spawn, stories, succeed
+from support import command, refused, shared, spawn, stories, succeed, thorough
 
 
 def prepared(path, tokenizer, split=False):
@@ -65,14 +65,15 @@ def test_about_two_percent_is_held_out_whatever_the_documents(size):
 
 
 @pytest.mark.integration
-def test_the_output_does_not_depend_on_the_workers(tmp_path):
+@pytest.mark.parametrize("many", ["16", *thorough("2")])
+def test_the_output_does_not_depend_on_the_workers(many):
     Path("a.txt").write_text("\n".join(stories(5)), encoding="utf-8")
     stored = []
-    for workers in ("1", "2", "16"):
+    for workers in ("1", many):
         environment = os.environ | {"RAYON_NUM_THREADS": workers, "PRETRAINER_CACHE": workers}
         assert spawn("prepare", "data.train=a.txt", env=environment).wait() == 0
         stored.append([path.read_bytes() for path in sorted(Path(workers).rglob("*.bin"))])
-    assert stored[0] and stored[0] == stored[1] == stored[2]
+    assert stored[0] and stored[0] == stored[1]
 
 
 def test_a_failed_worker_leaves_nothing_usable(corpus, tokenizer, empty_cache, monkeypatch):

@@ -48,7 +48,7 @@ def test_a_batch_is_translated_as_transformers_translates_each_prompt(family):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("beams", [4, *thorough(1)])
+@pytest.mark.parametrize("beams", thorough(4, 1))
 def test_real_t5_translates(beams):
     name, prompts = "google-t5/t5-small", [f"translate English to German: {x}." for x in PROMPTS]
     expected = generate_with_transformers(hub_model(name), prompts, beams, 24)

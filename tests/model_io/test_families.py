@@ -248,7 +248,7 @@ def test_real_t5_starts_training_at_the_loss_that_transformers_gives(corpus):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("family", SEQ2SEQ)
+@pytest.mark.parametrize("family", ["t5", "bart", *thorough("t5-v1_1", "pegasus")])
 def test_seq2seq_eval_loss_matches_transformers(family):
     train(corpus_for("mt"), "run", "objective=mt", f"model.family={family}", "train.steps=20")
     Path("one.tsv").write_text("A heron counts the tide\ttide the counts heron A")

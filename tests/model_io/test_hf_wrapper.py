@@ -1,6 +1,7 @@
 """Models that use the `transformers` implementation, and the registry of custom classes."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 import pretrainer
 from pretrainer.models.hf_wrapper import registry
 
+from forked import forked_command, keep_remote_code_in
 from support import (
     assert_same_run,
     command,
@@ -22,7 +24,6 @@ from support import (
     losses,
     random_hf_model,
     refused,
-    spawn,
     succeed,
     thorough,
     train,
@@ -166,7 +167,7 @@ class HeronForCausalLM(LlamaForCausalLM):
 """
 
 
-def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus, monkeypatch):
+def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus):
     random_hf_model("llama", "base", tokenizer)
     Path("base/heron.py").write_text(REMOTE)
     classes = {"AutoConfig": "heron.HeronConfig", "AutoModelForCausalLM": "heron.HeronForCausalLM"}
@@ -178,9 +179,9 @@ def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus, monkeypatch
     with pytest.raises(pretrainer.UserError, match="trust_remote_code"):
         pretrainer.load_model("base")
     assert not Path("ran").exists()
-    monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
-    _, log = (running := spawn(*args, "model.trust_remote_code=true")).communicate()
-    assert running.returncode == 0, log
+    trusted = [*args, "model.trust_remote_code=true"]
+    result = forked_command(trusted, partial(keep_remote_code_in, "modules"))
+    assert result.status == 0, result.err
     Path("ran").unlink()
     assert Path("run/model/heron.py").read_text() == REMOTE
     assert "--trust-remote-code" in refused("generate", "run", "A heron")

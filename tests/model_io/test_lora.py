@@ -32,11 +32,11 @@ TOKENS = torch.randint(1, 96, (2, 20), generator=torch.Generator().manual_seed(0
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        ("llama", ["model.lora=4"]),
         ("llama", ["model.lora={rank: 2, alpha: 7, targets: [q_proj, v_proj]}"]),
         ("gpt2", ["model.lora={rank: 2, targets: [query, value, ffn]}"]),
         ("bloom", ["model.lora=2"]),
         ("gpt2", ["model.lora=2", "model.implementation=transformers"]),
+        *thorough(("llama", ["model.lora=4"])),
         *thorough(("olmo2", ["model.lora={rank: 2, targets: o_proj}"])),
     ],
 )

@@ -92,12 +92,13 @@ def example(length, decoder):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("count", [15, *thorough(40)])
 @pytest.mark.parametrize("name", REQUIREMENTS)
-def test_every_accepted_model_ignores_padding_uses_every_weight_and_leaks_no_labels(name):
+def test_every_accepted_model_ignores_padding_uses_every_weight_and_leaks_no_labels(name, count):
     cpu, decoder = torch.device("cpu"), name == "mt"
     examples = [example(length, decoder) for length in (12, 5, 8)]
     batch = to_device(collate(examples), cpu)
-    for keys, model in accepted_models(name, 40):
+    for keys, model in accepted_models(name, count):
         alone = [model(to_device(collate([x]), cpu)) for x in examples]
         model.set_kernels(Kernels(attention="eager", loss="chunked", recompute=True))
         together = model(batch)

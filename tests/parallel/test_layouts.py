@@ -74,7 +74,6 @@ def assert_matches(run, reference):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("muon", "processes=3"),
         ("muon", "processes=4 replicas=2 train.micro_batch_size=2"),
         ("muon", "processes=4 tensor=2 shard=true"),
         ("default", "processes=4 context=2 shard=true"),
@@ -83,6 +82,7 @@ def assert_matches(run, reference):
         ("adamw", "processes=4 pipeline=2 pipeline_chunks=2 shard=true"),
         ("adamw", "processes=2 offload=true"),
         *thorough(
+            ("muon", "processes=3"),
             ("adafactor", "processes=3 shard=true"),
             ("default", "processes=6 pipeline=3 tensor=2"),
             ("adafactor", "processes=4 tensor=4"),
@@ -129,8 +129,9 @@ def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     "layout",
     [
         "processes=4 tensor=2 pipeline=2 checkpoint.background=true",
-        "processes=4 shard=false",
+        "processes=2 shard=false",
         *thorough(
+            "processes=4 shard=false",
             "processes=4 tensor=2 context=2 shard=true model.heads=4",
             "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2",
         ),
