@@ -4,16 +4,28 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pretrainer.parallel.hangs import DeviceProgress, mark_blocks
+from pretrainer.parallel.hangs import DeviceProgress, mark_blocks, thread_stack
 from pretrainer.parallel.watchdog import Heartbeat, describe_hang
 
 from support import random_model, train_args
+
+
+def test_the_stack_of_another_thread_is_the_one_that_python_reports():
+    def wait_for_stack(pool):
+        return pool.submit(thread_stack, threading.get_ident()).result(), sys._getframe().f_lineno
+
+    with ThreadPoolExecutor(1) as pool:
+        stack, line = wait_for_stack(pool)
+    assert (__file__, str(line), "wait_for_stack") in stack
+    assert "thread_stack" not in [function for _, _, function in stack]
 
 
 def test_device_progress_stops_at_the_first_unfinished_event(monkeypatch):

@@ -1,8 +1,11 @@
-"""Tools for finding a hung GPU: per-device progress marks, and PyTorch's flight recorder.
+"""Tools for finding a hang: a thread's stack, progress marks, and PyTorch's flight recorder.
 
 The host only queues a GPU's work, so the Python stacks of all ranks look alike when one GPU hangs.
 """
 
+import faulthandler
+import re
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +19,23 @@ from pretrainer.core import storage
 from pretrainer.core.files import write_text
 
 FLIGHT_RECORDER = "flight-recorder"  # a folder in `out`
+
+
+def thread_stack(thread_id: int) -> list[tuple[str, str, str]]:
+    """Return the file, line and function of another thread's frames, from the innermost.
+
+    Walking a running thread's frame objects can read freed memory in Python 3.11. `faulthandler`
+    reads the whole stack without releasing the GIL. The result is empty if the disk is full.
+    """
+    try:
+        with tempfile.TemporaryFile() as file:
+            faulthandler.dump_traceback(file)
+            file.seek(0)
+            dump = file.read().decode()
+    except OSError:
+        return []
+    frames = dump.partition(f"Thread {thread_id:#018x}")[2].partition("\n\n")[0]
+    return re.findall(r'File "(.*)", line (\S+) in (.*)', frames)
 
 
 class DeviceProgress:

@@ -9,10 +9,8 @@ load on the store grows only linearly with the ranks.
 import json
 import os
 import socket
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -22,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pretrainer.core.errors import RESUME_HINT, PretrainerError
-from pretrainer.parallel.hangs import DeviceProgress, dump_flight_recorder
+from pretrainer.parallel.hangs import DeviceProgress, dump_flight_recorder, thread_stack
 from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.network import INTERFACE_FIX
 
@@ -172,12 +170,10 @@ class Watchdog:
         waiting = False
         location = ""
         if self._now - self._last_progress > 2 * TICK:
-            frames = traceback.walk_stack(sys._current_frames().get(self._training_thread))
-            stack = [
-                (frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in frames
-            ]
+            stack = thread_stack(self._training_thread)
             waiting = any(_DISTRIBUTED_PATH in file for file, _, _ in stack[:2])
-            file, function, line = next(entry for entry in stack if _TORCH_PATH not in entry[0])
+            outside = (entry for entry in stack if _TORCH_PATH not in entry[0])
+            file, line, function = next(outside, ("an unknown place", "?", "?"))
             location = f"{function} at {file}:{line}"
         marks = step = 0
         if self.device_progress:
