@@ -132,6 +132,7 @@ def check(case, comm):
         dims=case.dims,
         hardware=SimpleNamespace(precision=case.precision, device=CPU),
         config=SimpleNamespace(train=SimpleNamespace(seed=0, adversarial=None, cuda_graphs=False)),
+        backends=SimpleNamespace(cuda_graphs=False),
     )
     optimizer = SimpleNamespace(backward=torch.Tensor.backward, loss_scale=torch.ones(()))
     forward_backward = ForwardBackward(run, parallel, objective, optimizer, comm)

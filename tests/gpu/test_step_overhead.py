@@ -61,6 +61,29 @@ def test_graphs_give_the_losses_of_ordinary_steps(name, options, replays):
     assert losses(Path("graphs")) == pytest.approx(losses(Path("plain")), abs=tolerance)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        "qwen3",
+        "llama",
+        "gpt2",
+        "nanochat",
+        "bloom",
+        "mistral model.window=32",
+        "qwen2",
+    ],
+)
+def test_auto_replays_a_small_model_and_resumes_on_the_cpu(model, corpus, replays):
+    keys = [*SMALL_RUN, ON_DEVICE, "train.precision=bf16", "train.steps=120", "train.stop_at=12"]
+    keys += f"model.family={model}".split()
+    train(corpus, "plain", *keys, "train.cuda_graphs=false")
+    assert not replays
+    train(corpus, "auto", *keys)
+    assert len(replays) >= 12 or DEVICE == "cpu"
+    assert losses(Path("auto")) == pytest.approx(losses(Path("plain")), abs=BF16_TOLERANCE)
+    succeed("train", "auto", "train.device=cpu", "parallel.offload=true", "train.stop_at=13")
+
+
 @eager_and_compiled
 def test_a_resume_is_exact_with_graphs_and_may_drop_them(compiled, corpus):
     args = [*RUN, "train.precision=bf16", "train.deterministic=true", "model.dropout=0.1"]

@@ -17,7 +17,11 @@ from pretrainer.training.planning import device_profile, scaling_rules
 from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.device_profile import DeviceProfile
 from pretrainer.training.planning.hardware import Hardware, device_label
-from pretrainer.training.planning.resolve import resolve_from_stats, with_train_keys
+from pretrainer.training.planning.resolve import (
+    resolve_from_stats,
+    with_auto_cuda_graphs,
+    with_train_keys,
+)
 from pretrainer.training.planning.speed import choose_parallel_dims, find_previous_dims
 from pretrainer.training.run_dir.manifest import RunManifest
 
@@ -68,6 +72,25 @@ def test_changing_a_key_resolves_the_dependent_settings_again():
     assert (run.kernels.compile, run.last_step) == (True, 1000)
     assert (changed.kernels.compile, changed.last_step, changed.steps) == (False, 7, 1000)
     assert run.validation.every == 100 and run.config.validation.every == "auto"
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("", True),
+        ("train.cuda_graphs=false", False),
+        ("train.deterministic=true", False),
+        ("train.steps=20", False),
+        ("model.layers=12 model.width=768 train.batch_size=128", False),
+        ("objective=mlm", False),
+        ("parallel.offload=true", False),
+    ],
+)
+def test_auto_uses_cuda_graphs_only_for_a_small_language_model(keys, expected):
+    small = ["train.steps=1000", "model.layers=4", "model.width=320", "train.batch_size=32"]
+    run = with_auto_cuda_graphs(plan(H100, 10**10, *small, *keys.split())[0])
+    assert with_train_keys(run, compile=False).backends.cuda_graphs == expected
+    assert run.config.train.cuda_graphs is not True  # which would refuse a resume with FSDP
 
 
 def test_frozen_weights_count_less_towards_sharding():

@@ -70,6 +70,7 @@ class Architecture(Section):
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     init: Init = "normal"
     embedding_std: PositiveFloat = 1.0  # of untied embeddings, under `init=zero_output`
+    vocab_lr_factor: PositiveFloat = 1.0  # slows the embeddings and the head that counts have set
     dropout: float = Field(default=0.0, ge=0, lt=1)
     # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()

@@ -31,7 +31,7 @@ ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "
 # Keys of the `model` section that are not copied to the Architecture as they are.
 _NOT_SETTINGS = (
     *("path", "size", "stream_0", "stream_1", "tie_streams"),
-    *("implementation", "config", "trust_remote_code", "lora", "trainable"),
+    *("implementation", "config", "trust_remote_code", "lora", "trainable", "bigram_init"),
 )
 _SIAMESE = {"classifier": "linear", "pooling": "mean"}
 _SPEECH_KEYS = {"speech_channels": "channels", "speech_kernels": "kernel_sizes"}
@@ -377,7 +377,7 @@ def adjust_pretrained(
         changes["dropout"] = required.dropout
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
     arch = _fit_context(config, required, apply_position_keys(config, loaded)).with_settings(
-        **finetuning
+        **finetuning, vocab_lr_factor=1.0
     )
     if loaded.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head

@@ -186,6 +186,9 @@ class ModelConfig(Stream):
     """The number of token embeddings. `auto` is the tokenizer's size, which is the minimum."""
     tie_embeddings: bool | Auto = "auto"
     """Tie the output head to the input embeddings (`tie_word_embeddings`)."""
+    bigram_init: bool | Auto = "auto"
+    """Start the embeddings and the output head of a new `lm` model from the training text's
+    [bigram counts](auto.md#initialisation). `auto` does so for a short run."""
     head_bias: bool | None = None
     """Add a bias to the output head."""
     logit_cap: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)

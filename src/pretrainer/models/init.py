@@ -131,7 +131,7 @@ def lr_scale(arch: Architecture, name: str, spec: ParamSpec, like: Tensor) -> fl
     if spec.lr_scale is not None:
         return spec.lr_scale
     if spec.group == "embedding":
-        return _std(arch, spec, like) / USUAL_STD
+        return arch.vocab_lr_factor * _std(arch, spec, like) / USUAL_STD
     if spec.group == "head" and arch.init == "zero_output":
-        return ZERO_HEAD_LR_SCALE
+        return arch.vocab_lr_factor * ZERO_HEAD_LR_SCALE
     return spec.scale

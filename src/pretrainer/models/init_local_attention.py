@@ -21,7 +21,7 @@ _QUERY_OR_KEY = re.compile(r"encoder\.blocks\.[01]\.attention\.(query|key)\.weig
 _FREQUENCIES = [
     2 * 128 ** (-2 * number / COLUMNS) for number in range(COLUMNS // 2)
 ]  # radians per token
-_CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so LayerNorm keeps it
+CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so LayerNorm keeps it
 
 
 def applies(arch: Architecture) -> bool:
@@ -52,7 +52,7 @@ def _read_constant(head: Tensor, offset: float, scale: float, arch: Architecture
     shift = -1.5 * offset if arch.positions.rope_reversed else 1.5 * offset
     head_dim, base = arch.attention.head_dim, arch.positions.rope_base
     angles = shift * frequencies(arch.positions, head_dim, base, torch.zeros(1))[:6, None]
-    mean = torch.tensor(_CONSTANT) / len(_CONSTANT)
+    mean = torch.tensor(CONSTANT) / len(CONSTANT)
     pairs = head.unflatten(0, (2, -1))
     head[:, : len(mean)] = pairs[:, : len(angles)] = 0
     rotation = torch.stack([angles.cos(), angles.sin()])
@@ -85,7 +85,7 @@ def adjust_weight(arch: Architecture, name: str, weight: Tensor, std: float, sca
         angles = torch.arange(len(weight))[:, None] * torch.tensor(_FREQUENCIES)
         weight[:, :COLUMNS] = 3 * std * torch.cat([angles.sin(), angles.cos()], dim=1)
     elif name == "embedding.tokens.weight" and not learned:
-        weight[:, : len(_CONSTANT)] = 2.5 * std * torch.tensor(_CONSTANT)
+        weight[:, : len(CONSTANT)] = 2.5 * std * torch.tensor(CONSTANT)
     elif name == "embedding.projection.weight":
         weight[:COLUMNS] = torch.eye(COLUMNS, weight.shape[1])
     elif match := _QUERY_OR_KEY.fullmatch(name):

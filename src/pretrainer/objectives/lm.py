@@ -51,9 +51,12 @@ class LanguageModeling(Objective):
         assert start is not None and end is not None  # checked through `special_tokens`
         return start, end
 
+    def packed_windows(self, records: TokenizedDataset, length: int) -> PackedWindows:
+        return PackedWindows(records.texts, length, *self._bos_and_eos)
+
     def source(self, records: TokenizedDataset) -> Source:
         if self.options.full_sentences:
-            return PackedWindows(records.texts, self.seq_len, *self._bos_and_eos)
+            return self.packed_windows(records, self.seq_len)
         return DocumentWindows(records, self.seq_len, *self._bos_and_eos)
 
     def validation_source(self, dataset: TokenizedDataset) -> Source:

@@ -1,5 +1,6 @@
 """Builds the model, the optimizer, the callbacks and the trainer of a resolved run."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,7 @@ from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import autocast, expandable_segments, pick_device, reproducible
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.training import float8
+from pretrainer.training.bigram_weights import fit_bigram_weights
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.callbacks.hub_uploader import HubUploader, require_writable_repo
 from pretrainer.training.callbacks.loggers import open_loggers
@@ -145,13 +147,23 @@ def _require_causal(model: Any, objective: Objective) -> None:
 
 
 def _initialize_model(
-    run: ResolvedRun, mesh: Mesh, data: PreparedData, objective: Objective, comm: Comm
+    run: ResolvedRun,
+    mesh: Mesh,
+    data: PreparedData,
+    sampler: BatchSampler,
+    state: TrainerState,
+    comm: Comm,
 ) -> ParallelModel:
-    """Build a new run's model, with pretrained or random weights."""
-    precision, seed = run.hardware.precision, run.config.train.seed
+    """Build a new run's model. Fitting weights to the text counts as training time in `state`."""
+    objective, precision, seed = sampler.objective, run.hardware.precision, run.config.train.seed
     bias = objective.initial_head_bias(data.datasets)
     if data.base is None:
-        return from_scratch(run.arch, mesh, precision, seed, bias)
+        fitted = None
+        if run.config.model.bigram_init is True:
+            started = time.perf_counter()
+            fitted = fit_bigram_weights(run, sampler, data.datasets, comm)
+            state.seconds = time.perf_counter() - started
+        return from_scratch(run.arch, mesh, precision, seed, bias, fitted)
     if comm.is_main and schema_of(objective.layout).is_chat:
         require_trained_stop_token(data.base, run.arch, data.processor.input_tokenizer)
     arch = run.arch
@@ -197,10 +209,11 @@ def build_components(
     with comm.extend_timeout(CONNECT_TIMEOUT):
         mesh = Mesh(run.hardware.device, run.dims)
     _limit_heap_fragmentation(run)
+    state = TrainerState()
     if previous.resumes:
         parallel_model = ParallelModel.allocate(run.arch, mesh, precision)
     else:
-        parallel_model = _initialize_model(run, mesh, data, objective, comm)
+        parallel_model = _initialize_model(run, mesh, data, sampler, state, comm)
     if run.config.train.fp8:
         float8.apply_float8(parallel_model, run)
     parallel_model.model.set_kernels(run.kernels)
@@ -209,7 +222,6 @@ def build_components(
     optimizer = build_optimizer(run, parallel_model)
     forward_backward = ForwardBackward(run, parallel_model, objective, optimizer, comm)
 
-    state = TrainerState()
     if previous.resumes:
         state = load_checkpoint(previous.checkpoint, parallel_model, optimizer, objective, comm)
     else:

@@ -80,9 +80,10 @@ class TrainConfig(Section):
     fp8: bool | Literal["rowwise"] = False
     """Whether the blocks' linear layers [train in float8](speed.md#float8). `true` scales each
     tensor as a whole, and `rowwise` each of its rows. Needs the `fp8` extra."""
-    cuda_graphs: bool = False
+    cuda_graphs: bool | Auto = "auto"
     """Whether to replay each micro-batch's forward and backward pass from a [CUDA
-    graph](speed.md#cuda-graphs). Every example is then padded to `data.seq_len`."""
+    graph](speed.md#cuda-graphs). Every example is then padded to `data.seq_len`. `auto` does so for
+    a small `lm` model on one GPU."""
     compile: bool | Auto = "auto"
     """Whether to apply `torch.compile` to each block and to the loss. Every example is then padded
     to `data.seq_len`."""

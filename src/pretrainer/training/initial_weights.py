@@ -1,6 +1,7 @@
 """Initialises a new run's weights. A rank draws or reads only its own slices of them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -55,10 +56,25 @@ def _random_reader(arch: Architecture, seed: int, bias: np.ndarray | None) -> Sl
 
 
 def from_scratch(
-    arch: Architecture, mesh: Mesh, precision: str, seed: int, bias: np.ndarray | None
+    arch: Architecture,
+    mesh: Mesh,
+    precision: str,
+    seed: int,
+    bias: np.ndarray | None,
+    fitted: Mapping[str, Tensor] | None = None,
 ) -> ParallelModel:
-    """Build this rank's model with random weights. `bias` initialises a task's output layer."""
-    return _build_sharded(arch, _random_reader(arch, seed, bias), mesh, precision)
+    """Build this rank's model with random weights, except for those that are `fitted` already.
+
+    `bias` initialises a task's output layer.
+    """
+    read_random = _random_reader(arch, seed, bias)
+
+    def read(name: str, box: Slices | None = None) -> Tensor:
+        if fitted and name in fitted:
+            return select_box(fitted[name], box)
+        return read_random(name, box)
+
+    return _build_sharded(arch, read, mesh, precision)
 
 
 def require_trained_stop_token(

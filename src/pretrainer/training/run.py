@@ -45,12 +45,14 @@ def train_rank(
         # These import torch, which takes seconds. Mistakes in the config or the data fail above.
         from pretrainer.training import build, finish
         from pretrainer.training.calibrate import calibrate
-        from pretrainer.training.planning.resolve import resolve_run
+        from pretrainer.training.planning.resolve import resolve_run, with_auto_cuda_graphs
         from pretrainer.training.report.banner import print_banner
 
         with build.device_context(config, previous):
             with comm.extend_timeout():
                 run, sampler = resolve_run(config, data, previous, comm)
+                if not callbacks:  # a graph would not see their changes to the model
+                    run = with_auto_cuda_graphs(run)
                 components = build.build_components(run, sampler, data, run_dir, previous, comm)
                 run = calibrate(run, config, components)
                 print_banner(run, components.parallel_model.num_parameters, sampler, data)

@@ -24,7 +24,10 @@ from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Head
 
 # The settings that change nothing in evaluation mode.
-TRAINING_SETTINGS = {"init", "embedding_std", "dropout", "site_dropouts", "first_new_token"}
+TRAINING_SETTINGS = {
+    *("init", "embedding_std", "vocab_lr_factor"),
+    *("dropout", "site_dropouts", "first_new_token"),
+}
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 
 

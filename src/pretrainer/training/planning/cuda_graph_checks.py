@@ -10,7 +10,7 @@ from pretrainer.training.config import Config
 
 def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | None = None) -> None:
     """Check the layout and the objective, and the model once it is known."""
-    if not config.train.cuda_graphs:
+    if config.train.cuda_graphs is not True:
         return
     name = config.objective.name
     if dims.splits_model or dims.offload:

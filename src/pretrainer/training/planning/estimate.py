@@ -59,7 +59,8 @@ def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardw
             flops = {key: value / world_size for key, value in flops.items()}
     if cluster.teraflops:
         flops = flops | {hardware.precision: cluster.teraflops * 1e12}
-    hardware = replace(hardware, profile=hardware.profile.replace(flops=flops))
+    profile = hardware.profile.replace(flops=flops)
+    hardware = replace(hardware, profile=profile, from_datasheet=bool(name or cluster.teraflops))
     return replace(hardware, memory=cluster.memory * 1e9) if cluster.memory else hardware
 
 

@@ -28,6 +28,7 @@ class Hardware:
     world_size: int = 1
     local_size: int = 1  # the ranks on this machine
     native: bool = False  # whether every rank has the kernels in C for this precision
+    from_datasheet: bool = False  # whether the profile's speeds are the maker's, and not measured
 
 
 def find_hardware(train: TrainConfig, comm: Comm = SINGLE_PROCESS) -> Hardware:
@@ -70,7 +71,10 @@ def _expected_flops(hardware: Hardware, arch: Architecture) -> float:
     if hardware.device.type == "cpu":
         mfu = 0.6 if hardware.precision == "fp32" else 0.35
     else:
-        mfu = 0.45 * min(1, arch.hidden_size / 1024)  # small matmuls leave a GPU idle
+        # Fitted on an H100. In a narrow model, the kernels between the matmuls take longer.
+        mfu = 0.85 * arch.hidden_size / (arch.hidden_size + 580)
+        if hardware.from_datasheet:
+            mfu *= 0.78  # what a large matmul reaches
     return mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
 
 

@@ -132,7 +132,7 @@ class LayoutRules:
             reason = _why_objective_cannot(self.config.objective.name, key)
             if self.arch:
                 reason = reason or _why_model_cannot(self.arch, key)
-            if self.config.train.cuda_graphs:
+            if self.config.train.cuda_graphs is True:
                 reason = reason or "it excludes train.cuda_graphs, which needs the whole model"
             if reason:
                 reasons[key] = reason

@@ -110,6 +110,12 @@ def resolve_from_stats(config: Config, stats: DataStats, hardware: Hardware) -> 
     return _derive(plan, hardware, dims, examples, Backends())
 
 
+def with_auto_cuda_graphs(run: ResolvedRun) -> ResolvedRun:
+    if run.config.train.cuda_graphs != "auto" or not speed.cuda_graphs_pay(run):
+        return run
+    return replace(run, backends=run.backends._replace(cuda_graphs=True))
+
+
 def with_arch(run: ResolvedRun, arch: Architecture) -> ResolvedRun:
     return _with_plan(run, replace(run.plan, arch=arch))
 

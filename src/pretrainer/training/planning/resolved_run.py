@@ -46,10 +46,11 @@ class Plan:
 
 
 class Backends(NamedTuple):
-    """The CPU libraries that a run computes with."""
+    """What a run computes with, where its stored config does not say."""
 
     matmul: str = "torch"
     native: bool = False  # whether the other kernels in C are used
+    cuda_graphs: bool = False  # whether `train.cuda_graphs=auto` is on
 
 
 @dataclass(frozen=True)

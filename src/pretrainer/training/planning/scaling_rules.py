@@ -94,6 +94,19 @@ def pick_architecture(
     return best
 
 
+def bigram_init_pays(run_tokens: float, corpus_tokens: float) -> bool:
+    """Return whether counting the corpus tells a run more than its own first steps would."""
+    return corpus_tokens >= max(run_tokens, 1e5) and run_tokens <= 1e7
+
+
+def vocab_lr_factor(run_tokens: float) -> float:
+    """Return the factor for the learning rate of embeddings and a head that start from counts.
+
+    A short run would only add noise to them, whereas a long one can improve on them.
+    """
+    return round(min(0.33, max(0.03, run_tokens / 2.5e6)), 2)
+
+
 def auto_seq_len(hidden_size: int) -> int:
     for limit, seq_len in ((512, 256), (768, 512), (1536, 1024)):
         if hidden_size < limit:

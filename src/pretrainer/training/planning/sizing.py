@@ -12,6 +12,7 @@ from pretrainer.core.storage import is_remote
 from pretrainer.data.config import Corpus
 from pretrainer.data.schemas import schema_of
 from pretrainer.model_io.embedding_defaults import inherited_settings
+from pretrainer.models import init_bigrams
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, apply_position_keys, compose
 from pretrainer.models.document_isolation import can_isolate
@@ -273,6 +274,21 @@ def _auto_isolate_documents(config: Config, arch: Architecture, examples: Exampl
     return examples.packs_documents and can_isolate(arch)
 
 
+def _choose_bigram_init(config: Config, arch: Architecture, sizer: _Sizer) -> bool:
+    model = config.model
+    possible = config.objective.name == "lm" and not model.path and init_bigrams.applies(arch)
+    if model.bigram_init is True and not possible:
+        raise UserError(
+            "model.bigram_init needs objective=lm and a new model like the default qwen3, with "
+            "init=zero_output, an untied head and heads of width 16 or more. Remove it."
+        )
+    if model.bigram_init != "auto":
+        return model.bigram_init
+    if not possible or config.stages:  # a later stage may bring text that was not counted
+        return False
+    return scaling_rules.bigram_init_pays(sizer.budget_tokens(arch), sizer.epoch_tokens(arch))
+
+
 def _longest_stage_length(config: Config) -> int | None:
     """Return the longest `seq_len` of any stage, unless `data.seq_len` is set to as much."""
     longest = max((stage.seq_len or 0 for stage in config.stages or ()), default=0)
@@ -291,6 +307,10 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             isolate = can_isolate(stats.teacher.model.arch)
         config = config.replace(data=config.data.replace(isolate_documents=isolate))
         sizer = _Sizer(config, stats, hardware)
+    bigram_init = _choose_bigram_init(config, arch, sizer)
+    if bigram_init:
+        factor = scaling_rules.vocab_lr_factor(sizer.budget_tokens(arch))
+        arch = arch.with_settings(vocab_lr_factor=factor)
     examples = sizer.examples(arch.hidden_size)
     batch_size = sizer.batch_size(arch)
     if batch_size != (ideal := sizer.ideal_batch_size(arch)):
@@ -322,7 +342,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             config.optim, arch, steps, lr_factor, sizer.objective.is_task
         ),
         train=config.train.with_steps(steps),
-        model=config.model.resolved(arch),
+        model=config.model.resolved(arch).replace(bigram_init=bigram_init),
         tokenizer=config.tokenizer.replace(vocab_size=stats.vocab_size or "auto"),
     )
     if not minutes:

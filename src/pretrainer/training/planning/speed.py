@@ -28,10 +28,14 @@ from pretrainer.training.planning.resolved_run import Plan, ResolvedRun
 from pretrainer.training.planning.step_time import step_seconds
 from pretrainer.training.stages import batch_sizes
 
-# The seconds of training that repay about 40 seconds of compilation. Compiling saves an eighth of
-# an fp32 step, and more in 16 bits, where matmuls are a smaller part of the step.
+# The seconds of training that repay compilation. On a CPU it takes about 40 seconds, and saves an
+# eighth of an fp32 step and more in 16 bits, where matmuls are a smaller part of the step.
 MIN_SECONDS_TO_COMPILE = {"fp32": 300, "bf16": 100, "fp16": 100}
-MIN_FILL_TO_COMPILE = 0.85  # compiled code pads to one shape, which slows shorter examples down
+MIN_GPU_SECONDS_TO_COMPILE = 30  # in 16 bits, where it takes 10 to 25 seconds and halves a step
+LAUNCH_SECONDS_PER_LAYER = 0.0045  # for Python to launch a block's forward and backward kernels
+MIN_STEPS_FOR_GRAPHS = 100  # which repay the capture
+MAX_MEMORY_FOR_GRAPHS = 0.4  # of a GPU, since validation cannot reuse a graph's memory
+MIN_FILL_TO_PAD = 0.85  # compiled code and graphs pad to one shape, which slows shorter examples
 # The range of tokens in a CPU's micro-batch. More make matmuls no faster and fall out of the cache.
 # A large model gains little beyond the minimum, so its activations are also capped in bytes.
 MIN_CPU_TOKENS, MAX_CPU_TOKENS = 1024, 2560
@@ -137,6 +141,10 @@ def full_micro_batch_size(arch: Architecture, dims: ParallelDims, length: float)
     return math.ceil(FULL_MICRO_BATCH * dims.cp / (arch.hidden_size * length))
 
 
+def _is_well_filled(examples: ExampleStats) -> bool:
+    return examples.work.tokens >= MIN_FILL_TO_PAD * examples.max_tokens
+
+
 def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> bool:
     arch, train = plan.arch, plan.config.train
     if hardware.device.type == "mps" or arch.encoder != "transformer":
@@ -151,8 +159,33 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
         return False  # the kernels in C leave little to fuse
     total_examples = plan.timeline.tokens(train.steps or 0) / examples.work.tokens
     seconds = total_examples * seconds_per_example(hardware, arch, examples.work)
-    well_filled = examples.work.tokens >= MIN_FILL_TO_COMPILE * examples.max_tokens
+    well_filled = _is_well_filled(examples)
+    if hardware.device.type == "cuda" and hardware.precision != "fp32":
+        return well_filled and seconds >= MIN_GPU_SECONDS_TO_COMPILE
     return well_filled and seconds >= MIN_SECONDS_TO_COMPILE[hardware.precision]
+
+
+def cuda_graphs_pay(run: ResolvedRun) -> bool:
+    """Return whether `train.cuda_graphs=auto` is on: if the GPU would wait for Python's launches.
+
+    The choice is not stored, so that a resume may use any layout. A deterministic run therefore
+    does without graphs, as its rounding must not depend on that choice.
+    """
+    train, hardware, arch = run.config.train, run.hardware, run.arch
+    if (hardware.device.type, hardware.precision, hardware.world_size) != ("cuda", "bf16", 1):
+        return False
+    if run.config.objective.name != "lm" or not _is_well_filled(run.examples):
+        return False
+    if arch.hf_model or arch.encoder != "transformer" or run.dims.splits_model or run.dims.offload:
+        return False
+    if train.fp8 or train.adversarial or train.deterministic is True:
+        return False
+    gpu_seconds = run.micro_batch_size * seconds_per_example(hardware, arch, run.examples.work)
+    return (
+        gpu_seconds < LAUNCH_SECONDS_PER_LAYER * arch.layers
+        and run.steps >= MIN_STEPS_FOR_GRAPHS
+        and run.footprint.needed(run.step) <= MAX_MEMORY_FOR_GRAPHS * hardware.memory
+    )
 
 
 def _choose_step(

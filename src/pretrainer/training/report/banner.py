@@ -13,6 +13,7 @@ from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.hardware import peak_flops
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.sizing import max_epochs
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs
 
 
 def print_head_changes(base: PretrainedSource, arch: Architecture) -> None:
@@ -53,6 +54,8 @@ def _print_model(arch: Architecture, size: int) -> None:
 def _print_device(run: ResolvedRun) -> None:
     kernels, hardware = run.kernels, run.hardware
     choices = [hardware.precision, "compiled" if kernels.compile else "not compiled"]
+    if uses_cuda_graphs(run):
+        choices.append("CUDA graphs")
     if kernels.matmul != "torch":
         choices.append(f"{kernels.matmul} matmuls")
     if kernels.native and not run.arch.hf_model:

@@ -56,9 +56,9 @@ class _Result(NamedTuple):
 
 
 def uses_cuda_graphs(run: ResolvedRun) -> bool:
-    """Return whether the run asks for CUDA graphs, on a device that has them."""
-    device_module = torch.get_device_module(run.hardware.device)
-    return run.config.train.cuda_graphs and hasattr(device_module, "CUDAGraph")
+    """Return whether the config or `auto` wants CUDA graphs, on a device that has them."""
+    wanted = run.config.train.cuda_graphs is True or run.backends.cuda_graphs
+    return wanted and hasattr(torch.get_device_module(run.hardware.device), "CUDAGraph")
 
 
 def with_few_shapes(batch: Arrays) -> Arrays:

@@ -63,7 +63,7 @@ class ForwardBackward:
         self._graphs = None
         if uses_cuda_graphs(run):
             self._graphs = CudaGraphs(parallel_model, objective, self._precision)
-        elif run.config.train.cuda_graphs:
+        elif run.config.train.cuda_graphs is True:
             notice(f"train.cuda_graphs has no effect on the {run.hardware.device.type} device.")
         self._pipeline = None
         if run.dims.pp > 1:
