@@ -33,6 +33,14 @@ from pretrainer.nn.config import (
 
 WeightDtype = Literal["fp32", "bf16", "fp16"]
 
+# Per unit of `regularization`. `output` is after the last norm.
+REGULARIZING_DROPOUT = {
+    "embedding": 0.15,
+    "attention_output": 0.2,
+    "ffn_output": 0.2,
+    "output": 0.1,
+}
+
 
 class HFModelSpec(Section):
     """A model that uses the `transformers` implementation."""
@@ -71,6 +79,7 @@ class Architecture(Section):
     init: Init = "normal"
     embedding_std: PositiveFloat = 1.0  # of untied embeddings, under `init=zero_output`
     vocab_lr_factor: PositiveFloat = 1.0  # slows the embeddings and the head that counts have set
+    regularization: float = Field(default=0.0, ge=0, le=2)  # `train.regularization`
     dropout: float = Field(default=0.0, ge=0, lt=1)
     # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()
@@ -204,7 +213,8 @@ class Architecture(Section):
 
     def dropout_at(self, site: DropoutSite) -> float:
         """Return one site's dropout probability. `dropout` applies everywhere but `activation`."""
-        return dict(self.site_dropouts).get(site, 0.0 if site == "activation" else self.dropout)
+        own = dict(self.site_dropouts).get(site, 0.0 if site == "activation" else self.dropout)
+        return max(own, self.regularization * REGULARIZING_DROPOUT.get(site, 0.0))
 
     def input_config(self, decoder: bool = False) -> InputConfig:
         """Return the config of the encoder's embedding module, or of the decoder's."""
@@ -254,6 +264,7 @@ class Architecture(Section):
             patch_grid=patches.grid if patches and "grid" in self.positions.kinds else None,
             share_layers=self.share_layers and not decoder,
             mean_first=self.mean_first,
+            output_dropout=self.regularization * REGULARIZING_DROPOUT["output"],
         )
 
     def recurrent_config(self) -> RecurrentConfig:

@@ -377,7 +377,7 @@ def adjust_pretrained(
         changes["dropout"] = required.dropout
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
     arch = _fit_context(config, required, apply_position_keys(config, loaded)).with_settings(
-        **finetuning, vocab_lr_factor=1.0
+        **finetuning, vocab_lr_factor=1.0, regularization=0.0
     )
     if loaded.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head

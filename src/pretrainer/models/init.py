@@ -21,6 +21,8 @@ from pretrainer.parallel.shard_spec import Slices, slices, volume, whole_box
 
 USUAL_STD = 0.02
 ZERO_HEAD_LR_SCALE = 1.5  # a head that starts at zero has further to go
+# The last norm's initial weight if large embeddings are also the head, to keep the logits small.
+TIED_HEAD_GAIN = 0.25
 # The size of pretrained embeddings is estimated from this many values, in evenly spaced bands.
 SAMPLE_VALUES = 2**20
 SAMPLE_BANDS = 16
@@ -40,7 +42,7 @@ def _embedding_std(arch: Architecture) -> float:
     """
     if arch.embedding.scaled:
         return arch.embedding_size**-0.5
-    also_head = arch.head.tied and not arch.head.scaled
+    also_head = arch.head.tied and not arch.head.scaled and not arch.regularization
     return USUAL_STD if also_head else arch.embedding_std
 
 
@@ -97,6 +99,8 @@ def initial_weight(
     """Draw a weight, or its part `box`. The values depend only on the seed and on its name."""
     whole = whole_box(like.shape)
     box = box or whole
+    if name == "encoder.norm.weight" and arch.regularization and arch.head.tied:
+        return torch.full(tuple(map(len, box)), TIED_HEAD_GAIN)
     if spec.constant is not None or not volume(box):
         return torch.full(tuple(map(len, box)), spec.constant or 0.0)
     seed_name = name

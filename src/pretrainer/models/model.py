@@ -20,7 +20,7 @@ from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, buil
 from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import Linear
-from pretrainer.nn.loss import Score, cross_entropy_score
+from pretrainer.nn.loss import ClassSample, Score, cross_entropy_score
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
@@ -218,7 +218,8 @@ class NativeModel(ModelBase):
     ) -> dict[str, Any]:
         """Score this context-parallel rank's tokens, and add the results of the other ranks."""
         hidden = split.gather_context_slice(hidden)
-        labels = {"labels": split.context_labels(batch["labels"])}
+        labels = {key: values for key, values in batch.items() if key.startswith("classes")}
+        labels["labels"] = split.context_labels(batch["labels"])
         ((name, local),) = self._run_vocab_head("lm", hidden, labels, smoothing, returns).items()
         if isinstance(local, Score):
             loss, correct = split.sum_over_context(torch.stack(local))
@@ -339,7 +340,8 @@ def _score(
     states, labels = states.flatten(0, 1), batch[key].flatten()
     if (indices := batch.get(f"{key}.indices")) is not None:
         states, labels = states.index_select(0, indices), labels[indices]
-    return head(states, labels, smoothing, fixed_rows=indices is None, targets=targets)
+    sample = ClassSample(batch["classes"], batch["classes.bias"]) if "classes" in batch else None
+    return head(states, labels, smoothing, indices is None, targets, sample)
 
 
 def _row_log_probs(head: VocabularyHead, states: Tensor, batch: Batch, key: str) -> Tensor:

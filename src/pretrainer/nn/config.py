@@ -334,6 +334,7 @@ class StackConfig:
     patch_grid: tuple[int, int] | None = None  # rows and columns, for `grid` positions
     share_layers: bool = False  # all layers use the first block's weights
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
+    output_dropout: float = 0.0  # after the last norm
 
     @property
     def biases(self) -> frozenset[str]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.activations import activate
-from pretrainer.nn.config import OutputConfig, Pooling
+from pretrainer.nn.config import IGNORE, OutputConfig, Pooling
 from pretrainer.nn.distillation_loss import (
     DistillationScore,
     LazyLogits,
@@ -20,6 +20,7 @@ from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.linear import Linear, linear, matmul_dtype
 from pretrainer.nn.loss import (
     ChunkedCrossEntropy,
+    ClassSample,
     LossOptions,
     Score,
     cap_logits,
@@ -106,6 +107,7 @@ class VocabularyHead(KernelModule):
         smoothing: float = 0.0,
         fixed_rows: bool = True,
         targets: SoftTargets | None = None,
+        sample: ClassSample | None = None,
     ) -> Tensor | Score | DistillationScore:
         """Return fp32 logits or, given a label for each row of `hidden`, their `Score`.
 
@@ -117,7 +119,18 @@ class VocabularyHead(KernelModule):
         hidden = self._prepare(hidden)
         if labels is None:
             return self._logits(hidden)
+        if sample:
+            return self._score_sample(hidden, labels, sample, fixed_rows)
         return self._score(hidden, labels, smoothing, fixed_rows)
+
+    def _score_sample(
+        self, hidden: Tensor, labels: Tensor, sample: ClassSample, fixed_rows: bool
+    ) -> Score:
+        weight = self.weight.index_select(0, sample.ids)
+        bias = sample.bias if self.bias is None else sample.bias + self.bias[sample.ids]
+        labels = torch.where(labels == IGNORE, IGNORE, torch.searchsorted(sample.ids, labels))
+        options = LossOptions(None, 0.0, fixed_rows, self.kernels)
+        return Score(*ChunkedCrossEntropy.apply(hidden, weight, bias, labels, options))
 
     def _score(self, hidden: Tensor, labels: Tensor, smoothing: float, fixed_rows: bool) -> Score:
         chunked = self.kernels.loss == "chunked"

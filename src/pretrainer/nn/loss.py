@@ -32,6 +32,13 @@ class Score(NamedTuple):
     correct: Tensor
 
 
+class ClassSample(NamedTuple):
+    """The classes of a sampled softmax. They include every label."""
+
+    ids: Tensor  # in ascending order
+    bias: Tensor  # added to their logits, to make up for the classes that are left out
+
+
 class LossOptions(NamedTuple):
     logit_cap: float | None
     smoothing: float  # the total probability of the wrong classes

@@ -14,6 +14,7 @@ from pretrainer.nn.attention_backends.prepare import prepare_args
 from pretrainer.nn.aux_loss import AuxLossCollector
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import BlockConfig, StackConfig
+from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.masks import Mask, cross_attention_mask, self_attention_mask
@@ -66,6 +67,7 @@ class Transformer(KernelModule):
                 self.param_specs[f"offsets.{index}.weight"] = bias_spec(BIAS_TABLE_LR_SCALE)
         pre_norm = config.norm.position == "pre"
         self.norm = build_norm(config.norm, config.hidden_size) if pre_norm else nn.Identity()
+        self.output_dropout = Dropout(config.output_dropout)
 
     def _position_bias(self, mask: Mask) -> PositionBias | None:
         """Return ALiBi and the relative position bias, which all layers share."""
@@ -195,5 +197,5 @@ class Transformer(KernelModule):
             return hidden
         if self.config.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
-        hidden = self.norm(hidden)
+        hidden = self.output_dropout(self.norm(hidden))
         return hidden if output_indices is None else _scatter_states(hidden, output_indices, shape)

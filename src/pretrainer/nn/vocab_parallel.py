@@ -20,8 +20,10 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.nn.heads import VocabularyHead
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.linear import linear
-from pretrainer.nn.loss import Score, cap_logits, chunk_rows
+from pretrainer.nn.loss import ClassSample, Score, cap_logits, chunk_rows
 from pretrainer.nn.sequence_parallel import all_gather
+
+MASKED_LOGIT = -1e4  # finite, since a rank may hold none of a sample's classes
 
 
 def split_rows(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
@@ -97,10 +99,15 @@ class VocabParallelHead(VocabularyHead):
         logits = all_gather(padded, padded.ndim - 1, self.mesh)[..., : len(self.weight)]
         return cap_logits(logits.to(torch.float32, copy=True), self.logit_cap)
 
-    def _statistics(self, hidden: Tensor, labels: Tensor, fixed_rows: bool) -> list[Tensor]:
-        """Return the statistics of `_local_statistics`, over the whole vocabulary."""
+    def _statistics(
+        self, hidden: Tensor, labels: Tensor, fixed_rows: bool, shifts: Tensor | None = None
+    ) -> list[Tensor]:
+        """Return `_local_statistics` over the whole vocabulary, whose logits get any `shifts`."""
         logits, cap = self._local_logits(hidden), self.logit_cap
-        targets = labels - self.mesh.get_local_rank() * _rows_per_rank(self.weight, self.mesh)
+        first = self.mesh.get_local_rank() * _rows_per_rank(self.weight, self.mesh)
+        targets = labels - first
+        if shifts is not None:
+            logits = logits + shifts[first : first + logits.shape[1]]
         if self.kernels.compile and fixed_rows:
             local = _compiled_statistics()(logits, targets, cap)
         else:  # recomputed by chunk, so that no fp32 copy of the logits is kept
@@ -115,8 +122,23 @@ class VocabParallelHead(VocabularyHead):
         log_total, true, _, _ = self._statistics(self._prepare(hidden), labels, fixed_rows=False)
         return torch.where(labels != IGNORE, true - log_total, 0)
 
-    def _score(self, hidden: Tensor, labels: Tensor, smoothing: float, fixed_rows: bool) -> Score:
-        log_total, true, rival, total = self._statistics(hidden, labels, fixed_rows)
+    def _score_sample(
+        self, hidden: Tensor, labels: Tensor, sample: ClassSample, fixed_rows: bool
+    ) -> Score:
+        """Mask the other classes. That saves no time, but gives the loss of any other layout."""
+        shifts = sample.bias.new_full((len(self.weight),), MASKED_LOGIT)
+        shifts.index_copy_(0, sample.ids, sample.bias)
+        return self._score(hidden, labels, 0.0, fixed_rows, shifts)
+
+    def _score(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        smoothing: float,
+        fixed_rows: bool,
+        shifts: Tensor | None = None,
+    ) -> Score:
+        log_total, true, rival, total = self._statistics(hidden, labels, fixed_rows, shifts)
         expected = true
         if smoothing:
             expected = (1 - smoothing) * true + smoothing * (total - true) / (len(self.weight) - 1)

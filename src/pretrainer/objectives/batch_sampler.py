@@ -169,6 +169,10 @@ class BatchSampler:
             counts.update(self.objective.counts(batch))
         return counts
 
+    def labels(self, step: int) -> np.ndarray:
+        """Return the labels of all of a step's examples, end to end."""
+        return np.concatenate([self.example(x)["labels"] for x in self.positions(step)])
+
     def load(
         self, step: int, micro_batch_size: int, rank: int = 0, ranks: int = 1, fixed: bool = False
     ) -> list[Arrays]:

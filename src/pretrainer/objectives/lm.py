@@ -17,6 +17,7 @@ from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.objectives.traits import Requirements
 
 PROMPT_TOKENS = 12
+INPUT_NOISE = 0.06  # the share of the inputs that are replaced, per unit of `train.regularization`
 
 
 class WindowOptions(Section):
@@ -32,6 +33,7 @@ class LanguageModeling(Objective):
 
     requirements = Requirements(adds_special_tokens=False)
     mask = "causal"
+    regularization = 0.0  # the run's `train.regularization`
 
     @classmethod
     def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
@@ -67,6 +69,8 @@ class LanguageModeling(Objective):
             require_one_window(dataset, self.seq_len)
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        if self.regularization and isinstance(source, PackedWindows):
+            return self._augmented_example(source, index, rng)
         windows: Window | list[Window] = source[index]
         if not isinstance(windows, list):
             return self._window_example(windows)
@@ -76,6 +80,19 @@ class LanguageModeling(Objective):
             for before, part in pairwise(parts):
                 part["documents"] += before["documents"][-1] + 1 - part["documents"][0]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _augmented_example(
+        self, source: PackedWindows, index: int, rng: np.random.Generator
+    ) -> Example:
+        """Cut the window at a new place, and replace a few inputs by others from the window."""
+        window = source.shifted(index, int(rng.integers(source.length)))
+        example = self._window_example(window)
+        inputs = example["inputs"]
+        is_text = ~np.isin(inputs, self._bos_and_eos)
+        replaced = is_text & (rng.random(len(inputs)) < self.regularization * INPUT_NOISE)
+        noisy = inputs.copy()
+        noisy[replaced] = rng.choice(inputs[is_text], replaced.sum())
+        return example | {"inputs": noisy}
 
     def _window_example(self, window: Window) -> dict[str, np.ndarray]:
         example = {"inputs": window.tokens[:-1], "labels": window.tokens[1:].copy()}

@@ -78,6 +78,9 @@ class OptimConfig(Section):
     decayed: Literal["matrices", "matrices_and_tables", "all_but_biases", "all"] = "matrices"
     """The weights that decay. `matrices` leaves out embeddings, norm weights and biases, and
     `matrices_and_tables` adds the embeddings."""
+    embedding_decay: NonNegativeFloat | Auto = "auto"
+    """The weight decay of the embeddings, per unit of `optim.lr` and not of their own, higher
+    learning rate. 0 leaves them to `decayed`. `auto` follows `train.regularization`."""
     betas: tuple[Beta, Beta] | Auto = "auto"
     """AdamW's beta1 and beta2."""
     momentum: Beta | Auto = "auto"

@@ -57,6 +57,8 @@ class BuildContext:
             if rule and item.group != "rows":
                 decays = rule(item.name, item.parameter.ndim)
             weight_decay = self.settings.weight_decay if decays else 0.0
+            if item.group == "embedding" and self.settings.embedding_decay:
+                weight_decay = self.settings.embedding_decay / item.lr_scale
             members[item.lr_scale, weight_decay].append(item.parameter)
         return [
             {"params": parameters, "lr_scale": lr_scale, "weight_decay": weight_decay}

@@ -20,6 +20,7 @@ class OptimSettings:
     power: float | None = None
     weight_decay: float = 0.0
     decayed: str = "matrices"
+    embedding_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.999)
     momentum: float = 0.95
     eps: float = 1e-8

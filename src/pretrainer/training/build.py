@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from pretrainer.checkpoint import store
@@ -26,6 +27,7 @@ from pretrainer.nn.linear import raw_matmul
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.distill import Distillation
+from pretrainer.objectives.sampled_softmax import sample_classes
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import autocast, expandable_segments, pick_device, reproducible
@@ -291,6 +293,11 @@ def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loade
     def load(step: int) -> list[Arrays]:
         size = run.micro_batch_size_at(step)
         batches = sampler.load(step, size, dp_rank, run.dims.dp, fixed_shape)
+        if count := run.sampled_classes_at(step):
+            own = np.concatenate([batch["labels"].ravel() for batch in batches])
+            labels = own if run.dims.dp == 1 else sampler.labels(step)
+            sample = sample_classes(labels, run.arch.vocab_size, count, sampler.seed, step)
+            batches = [batch | sample for batch in batches]
         return [with_few_shapes(batch) for batch in batches] if graphed else batches
 
     return Loader(load, run.hardware.device)

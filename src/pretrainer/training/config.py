@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
@@ -94,6 +94,12 @@ class TrainConfig(Section):
     """Whether to use only deterministic kernels. `auto` is off on CUDA, where they are slower, and
     on elsewhere. Without them, a resume restores the exact state, but later steps round
     differently."""
+    sampled_softmax: Whole | Auto = "auto"
+    """The number of tokens whose logits an `lm` step computes: its labels, and a sample of the
+    others. 0 computes all. `auto` [samples](auto.md#short-runs) for a new, small model on a CPU."""
+    regularization: Annotated[float, Field(ge=0, le=2)] | Auto = "auto"
+    """The strength of the dropout, input noise and weight decay that let a new `lm` model train
+    for [many epochs](auto.md#many-epochs). 0 turns them off."""
     adversarial: AdversarialConfig | None = None
     """Turns on [adversarial training](tasks.md#adversarial-training). `fgm` or `pgd` alone is
     short for a section with that `name`."""

@@ -43,6 +43,10 @@ class PackedWindows:
     def __getitem__(self, index: int) -> Window:
         return self._window(index * self.length, self.length)
 
+    def shifted(self, index: int, offset: int) -> Window:
+        """Return the window that starts `offset` tokens after the one at `index`."""
+        return self._window((index * self.length + offset) % self.positions, self.length)
+
     def starts(self, indices: np.ndarray) -> np.ndarray:
         return indices * self.length
 

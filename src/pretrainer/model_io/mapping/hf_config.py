@@ -26,7 +26,7 @@ from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Head
 # The settings that change nothing in evaluation mode.
 TRAINING_SETTINGS = {
     *("init", "embedding_std", "vocab_lr_factor"),
-    *("dropout", "site_dropouts", "first_new_token"),
+    *("dropout", "site_dropouts", "regularization", "first_new_token"),
 }
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 

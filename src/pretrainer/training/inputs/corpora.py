@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from pretrainer.core.config import value_or
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.config import Layout, Reading
@@ -34,6 +35,7 @@ from pretrainer.objectives.common.data_checks import (
     require_examples,
 )
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.processor import build_processor
@@ -111,6 +113,8 @@ class PreparedData:
         dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
         options = config.objective.options()
         objective = objective_class(config)(options, self.processor, seq_len, config.data, dual)
+        if isinstance(objective, LanguageModeling):
+            objective.regularization = value_or(config.train.regularization, 0.0)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.datasets]
         for index, stage in enumerate(config.stages or ()):
             if stage.seq_len and not all(map(supports_lanes, sources)):

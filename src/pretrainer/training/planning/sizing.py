@@ -307,6 +307,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             isolate = can_isolate(stats.teacher.model.arch)
         config = config.replace(data=config.data.replace(isolate_documents=isolate))
         sizer = _Sizer(config, stats, hardware)
+    arch = arch.with_settings(regularization=value_or(config.train.regularization, 0.0))
     bigram_init = _choose_bigram_init(config, arch, sizer)
     if bigram_init:
         factor = scaling_rules.vocab_lr_factor(sizer.budget_tokens(arch))
