@@ -9,6 +9,7 @@ from pretrainer.core.config import Count, Section, Whole, describe_problems
 from pretrainer.core.errors import UserError
 from pretrainer.media.config import Patches
 from pretrainer.nn.config import (
+    MAX_REGULARIZATION,
     AttentionConfig,
     BlockConfig,
     CnnConfig,
@@ -33,13 +34,12 @@ from pretrainer.nn.config import (
 
 WeightDtype = Literal["fp32", "bf16", "fp16"]
 
-# Per unit of `regularization`. `output` is after the last norm.
-REGULARIZING_DROPOUT = {
-    "embedding": 0.15,
-    "attention_output": 0.2,
-    "ffn_output": 0.2,
-    "output": 0.1,
-}
+# The dropout for each unit of `regularization`.
+REGULARIZING_DROPOUT = {"embedding": 0.15, "attention_output": 0.2, "ffn_output": 0.2}
+OUTPUT_DROPOUT = 0.1
+# A model that has seen its text many times is overconfident on new text. So its logits are larger
+# in training than afterwards, by this share for each unit of `regularization`.
+TRAINING_GAIN = 0.06
 
 
 class HFModelSpec(Section):
@@ -79,7 +79,7 @@ class Architecture(Section):
     init: Init = "normal"
     embedding_std: PositiveFloat = 1.0  # of untied embeddings, under `init=zero_output`
     vocab_lr_factor: PositiveFloat = 1.0  # slows the embeddings and the head that counts have set
-    regularization: float = Field(default=0.0, ge=0, le=2)  # `train.regularization`
+    regularization: float = Field(default=0.0, ge=0, le=MAX_REGULARIZATION)  # as in `train`
     dropout: float = Field(default=0.0, ge=0, lt=1)
     # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()
@@ -264,7 +264,8 @@ class Architecture(Section):
             patch_grid=patches.grid if patches and "grid" in self.positions.kinds else None,
             share_layers=self.share_layers and not decoder,
             mean_first=self.mean_first,
-            output_dropout=self.regularization * REGULARIZING_DROPOUT["output"],
+            output_dropout=self.regularization * OUTPUT_DROPOUT,
+            training_gain=1 + self.regularization * TRAINING_GAIN,
         )
 
     def recurrent_config(self) -> RecurrentConfig:

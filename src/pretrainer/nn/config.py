@@ -26,6 +26,7 @@ Activation = Literal["gelu", "gelu_fast", "quick_gelu", "relu", "relu2", "silu",
 Pooling = Literal["first", "last", "mean", "max"]
 Sinusoids = Literal["halves", "interleaved", "fairseq"]
 Init = Literal["normal", "scaled", "zero_output"]
+MAX_REGULARIZATION = 2.0
 # Where dropout acts. `attention` is on the probabilities, and `activation` inside the feed-forward.
 DropoutSite = Literal[
     "embedding", "attention", "attention_output", "activation", "ffn_output", "classifier"
@@ -335,6 +336,7 @@ class StackConfig:
     share_layers: bool = False  # all layers use the first block's weights
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     output_dropout: float = 0.0  # after the last norm
+    training_gain: float = 1.0  # multiplies the last states, but not in evaluation mode
 
     @property
     def biases(self) -> frozenset[str]:

@@ -120,16 +120,14 @@ class VocabularyHead(KernelModule):
         if labels is None:
             return self._logits(hidden)
         if sample:
-            return self._score_sample(hidden, labels, sample, fixed_rows)
+            return self._score_sample(hidden, labels, sample)
         return self._score(hidden, labels, smoothing, fixed_rows)
 
-    def _score_sample(
-        self, hidden: Tensor, labels: Tensor, sample: ClassSample, fixed_rows: bool
-    ) -> Score:
+    def _score_sample(self, hidden: Tensor, labels: Tensor, sample: ClassSample) -> Score:
         weight = self.weight.index_select(0, sample.ids)
         bias = sample.bias if self.bias is None else sample.bias + self.bias[sample.ids]
         labels = torch.where(labels == IGNORE, IGNORE, torch.searchsorted(sample.ids, labels))
-        options = LossOptions(None, 0.0, fixed_rows, self.kernels)
+        options = LossOptions(None, 0.0, False, self.kernels.replace(compile=False))  # shapes vary
         return Score(*ChunkedCrossEntropy.apply(hidden, weight, bias, labels, options))
 
     def _score(self, hidden: Tensor, labels: Tensor, smoothing: float, fixed_rows: bool) -> Score:

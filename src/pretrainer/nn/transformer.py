@@ -198,4 +198,6 @@ class Transformer(KernelModule):
         if self.config.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
         hidden = self.output_dropout(self.norm(hidden))
+        if self.training and self.config.training_gain != 1:
+            hidden = hidden * self.config.training_gain
         return hidden if output_indices is None else _scatter_states(hidden, output_indices, shape)

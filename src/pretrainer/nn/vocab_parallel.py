@@ -122,13 +122,11 @@ class VocabParallelHead(VocabularyHead):
         log_total, true, _, _ = self._statistics(self._prepare(hidden), labels, fixed_rows=False)
         return torch.where(labels != IGNORE, true - log_total, 0)
 
-    def _score_sample(
-        self, hidden: Tensor, labels: Tensor, sample: ClassSample, fixed_rows: bool
-    ) -> Score:
+    def _score_sample(self, hidden: Tensor, labels: Tensor, sample: ClassSample) -> Score:
         """Mask the other classes. That saves no time, but gives the loss of any other layout."""
         shifts = sample.bias.new_full((len(self.weight),), MASKED_LOGIT)
         shifts.index_copy_(0, sample.ids, sample.bias)
-        return self._score(hidden, labels, 0.0, fixed_rows, shifts)
+        return self._score(hidden, labels, 0.0, False, shifts)
 
     def _score(
         self,

@@ -17,7 +17,7 @@ from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.objectives.traits import Requirements
 
 PROMPT_TOKENS = 12
-INPUT_NOISE = 0.06  # the share of the inputs that are replaced, per unit of `train.regularization`
+INPUT_NOISE = 0.035  # the share of the inputs that are replaced, per unit of regularization
 
 
 class WindowOptions(Section):

@@ -6,30 +6,32 @@ so the softmax's denominator is estimated without bias. The choice depends on th
 on the step, so that micro-batches and ranks do not change it.
 """
 
+import math
+
 import numpy as np
 
 from pretrainer.core.seeds import derive_seed
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.nn.config import IGNORE
 
-MIN_SAMPLED_SHARE = 0.25  # of the classes, however many distinct labels a batch has
+CLASSES_PER_LABEL = 2.5  # for each distinct label. Text with more of them needs more classes too
+MIN_SHARE, MAX_SHARE = 1 / 16, 3 / 4  # of the vocabulary; above the maximum, all of it is scored
 CLASS_MULTIPLE = 256  # so that the logits have few shapes
 
 
-def sample_classes(labels: np.ndarray, vocab_size: int, count: int, seed: int, step: int) -> Arrays:
-    """Return a batch's arrays for about `count` classes, or none if that is the whole vocabulary.
+def sample_classes(labels: np.ndarray, vocab_size: int, seed: int, step: int) -> Arrays:
+    """Return the arrays to add to each of a step's micro-batches, given all of its labels.
 
-    `classes` has their ids in ascending order. `classes.bias` has the logarithm of the number of
-    tokens that each stands for.
+    `classes` has the tokens' ids in ascending order. `classes.bias` has the logarithm of the number
+    of tokens that each stands for. There are no arrays if sampling would save little.
     """
     is_label = np.zeros(vocab_size, bool)
     is_label[labels[labels != IGNORE]] = True
     others = np.flatnonzero(~is_label)
     num_labels = vocab_size - len(others)
-    needed = int(num_labels / (1 - MIN_SAMPLED_SHARE)) + 1
-    if needed > count:
-        count = needed + -needed % CLASS_MULTIPLE
-    if count >= vocab_size:
+    wanted = max(CLASSES_PER_LABEL * num_labels, MIN_SHARE * vocab_size)
+    count = math.ceil(wanted / CLASS_MULTIPLE) * CLASS_MULTIPLE
+    if count > MAX_SHARE * vocab_size:
         return {}
     rng = np.random.default_rng(derive_seed(seed, "classes", step))
     is_chosen = is_label.copy()

@@ -293,10 +293,10 @@ def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loade
     def load(step: int) -> list[Arrays]:
         size = run.micro_batch_size_at(step)
         batches = sampler.load(step, size, dp_rank, run.dims.dp, fixed_shape)
-        if count := run.sampled_classes_at(step):
+        if run.config.train.sampled_softmax is True:
             own = np.concatenate([batch["labels"].ravel() for batch in batches])
             labels = own if run.dims.dp == 1 else sampler.labels(step)
-            sample = sample_classes(labels, run.arch.vocab_size, count, sampler.seed, step)
+            sample = sample_classes(labels, run.arch.vocab_size, sampler.seed, step)
             batches = [batch | sample for batch in batches]
         return [with_few_shapes(batch) for batch in batches] if graphed else batches
 

@@ -15,6 +15,7 @@ from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.media.config import AudioFeatureConfig, ImageConfig, ImageTokenizerConfig
 from pretrainer.model_io.config import HubConfig
 from pretrainer.models.config import ModelConfig
+from pretrainer.nn.config import MAX_REGULARIZATION
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
 from pretrainer.parallel.config import ParallelConfig
@@ -94,10 +95,10 @@ class TrainConfig(Section):
     """Whether to use only deterministic kernels. `auto` is off on CUDA, where they are slower, and
     on elsewhere. Without them, a resume restores the exact state, but later steps round
     differently."""
-    sampled_softmax: Whole | Auto = "auto"
-    """The number of tokens whose logits an `lm` step computes: its labels, and a sample of the
-    others. 0 computes all. `auto` [samples](auto.md#short-runs) for a new, small model on a CPU."""
-    regularization: Annotated[float, Field(ge=0, le=2)] | Auto = "auto"
+    sampled_softmax: bool | Auto = "auto"
+    """Whether an `lm` step computes logits only for its batch's labels and a sample of the other
+    tokens. `auto` does so for [a short run on a CPU](auto.md#short-runs)."""
+    regularization: Annotated[float, Field(ge=0, le=MAX_REGULARIZATION)] | Auto = "auto"
     """The strength of the dropout, input noise and weight decay that let a new `lm` model train
     for [many epochs](auto.md#many-epochs). 0 turns them off."""
     adversarial: AdversarialConfig | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 from pretrainer.models.costs import Workload, count_flops
 from pretrainer.parallel.device import peak_memory, reset_peak_memory
 from pretrainer.training.planning.hardware import peak_flops
+from pretrainer.training.planning.lm_recipe import sampled_share
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.skipped_steps import SkippedSteps
 from pretrainer.training.state import TrainerState
@@ -56,6 +57,9 @@ class StepLog:
     def set_workload(self, work: Workload) -> None:
         """Measure the MFU of the following steps by this average example."""
         run = self._run
+        if run.config.train.sampled_softmax is True:
+            share = sampled_share(run.arch, run.batch_size * work.tokens)
+            work = work._replace(scored=share * work.scored)
         flops = count_flops(run.arch, work, full_attention=True)
         total_peak = peak_flops(run.hardware)[0] * run.dims.world_size
         self._peak_tokens_per_second = total_peak * work.tokens / flops

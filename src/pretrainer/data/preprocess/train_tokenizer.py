@@ -31,11 +31,13 @@ PASSAGE_CHARS = 2**13
 MAX_AUTO_VOCAB_SIZE = 2**15
 
 
-def auto_vocab_size(text_bytes: float) -> int:
-    """Return the power of two nearest 3 * sqrt(bytes): 2,048 for 500 kB, 8,192 for 10 MB."""
-    return min(
-        MAX_AUTO_VOCAB_SIZE, 2 ** max(9, round(math.log2(3 * math.sqrt(max(text_bytes, 1)))))
-    )
+def auto_vocab_size(text_bytes: float, generous: bool = False) -> int:
+    """Return the power of two nearest 3 * sqrt(bytes): 2,048 for 500 kB, 8,192 for 10 MB.
+
+    A `generous` vocabulary has at least a token for each 500 bytes: 16,384 for 10 MB.
+    """
+    size = max(3 * math.sqrt(max(text_bytes, 1)), text_bytes / 500 if generous else 0)
+    return min(MAX_AUTO_VOCAB_SIZE, 2 ** max(9, round(math.log2(size))))
 
 
 def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -119,6 +121,7 @@ def learn_tokenizer(
     columns: Sequence[int] = BOTH_COLUMNS,
     pipeline: Pipeline | None = None,
     section: str | None = None,
+    generous: bool = False,
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`.
 
@@ -138,11 +141,12 @@ def learn_tokenizer(
     is_for_text_encoder = "cls" in roles and not schema_of(layout).is_media
     if kind == "bpe" and is_for_text_encoder and corpora[0].corpus.version > 1:
         pipeline = without_prefix_space(pipeline)
-    requested_size = f"auto-{max_auto_size}" if config.vocab_size == "auto" else config.vocab_size
+    rule = f"{'generous' if generous else 'auto'}-{max_auto_size}"
+    requested_size = value_or(config.vocab_size, rule)
 
     def build(folder: Path) -> None:
         texts, total = sample_text(corpora, layout, columns)
-        size = value_or(config.vocab_size, min(auto_vocab_size(total), max_auto_size))
+        size = value_or(config.vocab_size, min(auto_vocab_size(total, generous), max_auto_size))
         if kind == "char" and config.vocab_size == "auto":
             size = MAX_AUTO_VOCAB_SIZE  # a character that is left out would become unknown
         sampled = byte_size(sum(len(text.encode()) for text in texts))

@@ -22,7 +22,7 @@ from pretrainer.tokenization.pipelines import Pipeline, required_pipeline, runti
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
-from pretrainer.training.planning.scaling_rules import max_vocab_size
+from pretrainer.training.planning.scaling_rules import max_vocab_size, may_sample_softmax
 
 
 def named_tokenizers(section: TokenizerConfig, key: str = "tokenizer") -> Processor | None:
@@ -86,6 +86,7 @@ def train_section_tokenizer(config: Config, key: str, corpora: Sequence[CorpusFi
         columns,
         new_pipeline(config),
         key,
+        generous=may_sample_softmax(config),
     )
 
 

@@ -150,9 +150,10 @@ def with_timing(run: ResolvedRun, seconds_per_step: Sequence[float]) -> Resolved
         last = timeline.phases[-1]
         missing = math.ceil(round((plan.max_tokens - timeline.tokens(steps)) / last.step_tokens, 6))
         steps += max(0, missing)
+        epochs = plan.max_tokens / (run.examples.count * run.examples.work.tokens)
         notice(
-            f"The run ends early, after {sizing.max_epochs(plan.config)} epochs: more would only "
-            "memorise this little text. Add data, or set train.epochs to insist."
+            f"The run ends early, after {epochs:.0f} epochs: more would only memorise this little "
+            "text. Add data, or set train.epochs to insist."
         )
     config = stages.in_steps(plan.config, timeline, steps, seconds_per_step)
     return _with_plan(run, Plan(config, plan.arch, timeline))

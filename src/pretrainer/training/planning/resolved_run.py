@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from pretrainer.core.config import value_or
 from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import Kernels
@@ -115,14 +114,6 @@ class ResolvedRun:
 
     def micro_batch_size_at(self, step: int) -> int:
         return self.micro_batch_sizes[self.timeline.phase(step).start]
-
-    def sampled_classes_at(self, step: int) -> int:
-        """Return the number of classes in the sampled softmax of `step`, or 0 for the full one."""
-        import os
-
-        if step > float(os.environ.get("FULL", 1)) * self.steps:
-            return 0
-        return value_or(self.config.train.sampled_softmax, 0)
 
     def max_micro_batches(self, step: int) -> int:
         """Return the largest number of micro-batches that any rank has in `step`."""

@@ -1,7 +1,7 @@
 """The scaling rules behind `auto`. docs/reference/auto.md states them with their evidence."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes.util import find_library
 
 from pretrainer.core.config import value_or
@@ -58,6 +58,12 @@ def _nominal_tokens(config: Config) -> float:
     return (train.minutes or DEFAULT_MINUTES[device]) * NOMINAL_TOKENS_PER_MINUTE[device]
 
 
+def may_sample_softmax(config: Config) -> bool:
+    """Return whether a run can afford a larger vocabulary, as far as its config tells."""
+    is_default_lm = config.objective.name == "lm" and config.model.family in ("auto", "qwen3")
+    return is_default_lm and config.train.sampled_softmax is not False and not config.stages
+
+
 def max_vocab_size(config: Config) -> int:
     """Return the largest vocabulary to train a tokenizer for, given the run's budget.
 
@@ -65,7 +71,9 @@ def max_vocab_size(config: Config) -> int:
     Only the kind of device counts, so that `prepare` on one machine serves `train` on another.
     """
     tokens = _nominal_tokens(config)
-    return 2**13 if tokens < 1e8 else 2**14 if tokens < 1e9 else 2**15
+    if tokens >= 1e9:
+        return 2**15
+    return 2**14 if tokens >= 1e8 or may_sample_softmax(config) else 2**13
 
 
 def min_training_tokens(arch: Architecture) -> float:
@@ -82,29 +90,17 @@ def pick_architecture(
     build: Callable[[int, int], Architecture],
     tokens_for: Callable[[Architecture], float],
     fits: Callable[[Architecture], bool],
+    sizes: Sequence[tuple[int, int]],
 ) -> Architecture:
-    """Return the largest of `AUTO_SIZES` that fits in memory and gets enough training tokens."""
-    best = build(*AUTO_SIZES[0])
-    for size in AUTO_SIZES[1:]:
+    """Return the largest of `sizes` that fits in memory and gets enough training tokens."""
+    best = build(*sizes[0])
+    for size in sizes[1:]:
         arch = build(*size)
         if not fits(arch) or 8 * tokens_for(arch) < min_training_tokens(arch):
             break
         if tokens_for(arch) >= min_training_tokens(arch):
             best = arch
     return best
-
-
-def bigram_init_pays(run_tokens: float, corpus_tokens: float) -> bool:
-    """Return whether counting the corpus tells a run more than its own first steps would."""
-    return corpus_tokens >= max(run_tokens, 1e5) and run_tokens <= 1e7
-
-
-def vocab_lr_factor(run_tokens: float) -> float:
-    """Return the factor for the learning rate of embeddings and a head that start from counts.
-
-    A short run would only add noise to them, whereas a long one can improve on them.
-    """
-    return round(min(0.33, max(0.03, run_tokens / 2.5e6)), 2)
 
 
 def auto_seq_len(hidden_size: int) -> int:
@@ -115,7 +111,7 @@ def auto_seq_len(hidden_size: int) -> int:
 
 
 def auto_batch_size(
-    tokens: float | None, steps: int | None, hidden_size: int, example_tokens: float
+    tokens: float | None, steps: int | None, hidden_size: int, example_tokens: float, factor: float
 ) -> int:
     """Return the examples per optimizer step. The best batch size grows with the run's tokens."""
     if tokens is None:
@@ -124,7 +120,7 @@ def auto_batch_size(
     else:
         batch_tokens = 1024 * (tokens / 4e5) ** 0.6
     # Below 8 times the hidden size, Muon's own matmuls are a large part of the step.
-    batch_tokens = min(max(batch_tokens, 8 * hidden_size), 2**22)
+    batch_tokens = min(max(factor * batch_tokens, 8 * hidden_size), 2**22)
     return 2 ** max(0, round(math.log2(batch_tokens / example_tokens)))
 
 
@@ -191,7 +187,8 @@ def auto_optim(
         warmup=value_or(config.warmup, round(warmup, 3)),
         decay=value_or(config.decay, 0.5 if schedule == "tri_stage" else 0.7),
         lr_floor=value_or(config.lr_floor, lr_floor),
-        weight_decay=value_or(config.weight_decay, 0.1),
+        weight_decay=value_or(config.weight_decay, round(0.1 + 0.65 * arch.regularization, 2)),
+        embedding_decay=value_or(config.embedding_decay, round(3 * arch.regularization, 2)),
         betas=value_or(config.betas, betas),
         eps=value_or(config.eps, eps),
         momentum=value_or(config.momentum, round(min(0.95, max(0.7, 1 - 4 / math.sqrt(steps))), 2)),

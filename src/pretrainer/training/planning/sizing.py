@@ -12,9 +12,9 @@ from pretrainer.core.storage import is_remote
 from pretrainer.data.config import Corpus
 from pretrainer.data.schemas import schema_of
 from pretrainer.model_io.embedding_defaults import inherited_settings
-from pretrainer.models import init_bigrams
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, apply_position_keys, compose
+from pretrainer.models.costs import Workload
 from pretrainer.models.document_isolation import can_isolate
 from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.nn.config import RopeScaling
@@ -24,7 +24,7 @@ from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import objective_class
-from pretrainer.training.planning import parallel_checks, scaling_rules
+from pretrainer.training.planning import lm_recipe, parallel_checks, scaling_rules
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats
 from pretrainer.training.planning.hardware import Hardware, seconds_per_example
 from pretrainer.training.planning.memory import adamw_state_bytes
@@ -37,6 +37,8 @@ MIN_CONTRASTIVE_BATCH = 32
 
 def max_epochs(config: Config) -> int:
     """Return the number of epochs beyond which a model would only memorise the data."""
+    if value_or(config.train.regularization, 0):
+        return lm_recipe.REGULARIZED_EPOCHS
     return 2 * OBJECTIVES[config.objective.name].epochs
 
 
@@ -52,6 +54,15 @@ class _Sizer:
         self.minutes = config.train.minutes
         if not config.train.budget:
             self.minutes = scaling_rules.DEFAULT_MINUTES[hardware.device.type]
+        self.max_epochs = max_epochs(config)
+        self.sizes = scaling_rules.AUTO_SIZES
+
+    def regularize(self) -> None:
+        """Size the run for `train.regularization`."""
+        model = self.config.model
+        if model.tie_embeddings == "auto" and model.bigram_init is not True:
+            self.config = self.config.replace(model=model.replace(tie_embeddings=True))
+        self.max_epochs, self.sizes = lm_recipe.REGULARIZED_EPOCHS, lm_recipe.REGULARIZED_SIZES
 
     def _auto_seq_len(self, hidden_size: int) -> int:
         config, base, objective = self.config, self.stats.base, self.objective
@@ -93,11 +104,35 @@ class _Sizer:
         examples = self.examples(arch.hidden_size)
         return examples.count * examples.work.tokens
 
+    def samples_softmax(self, arch: Architecture) -> bool:
+        """Resolve `train.sampled_softmax`."""
+        if self.config.train.sampled_softmax != "auto":
+            return self.config.train.sampled_softmax
+        batch_tokens = self._rough_batch_tokens(arch)
+        return lm_recipe.sampling_pays(self.config, arch, batch_tokens, self.hardware.device.type)
+
+    def _rough_batch_tokens(self, arch: Architecture) -> float:
+        """Estimate a step's tokens before it is known whether the softmax is sampled."""
+        train, work = self.config.train, self.examples(arch.hidden_size).work
+        tokens = train.tokens or (train.epochs or 0) * self.epoch_tokens(arch)
+        if self.minutes:
+            tokens = min(self._tokens_at(arch, work), self.max_epochs * self.epoch_tokens(arch))
+        size = scaling_rules.auto_batch_size(
+            tokens or None, train.steps, arch.hidden_size, work.tokens, factor=1
+        )
+        return value_or(train.batch_size, size) * work.tokens
+
+    def _tokens_at(self, arch: Architecture, work: Workload) -> float:
+        seconds = seconds_per_example(self.hardware, arch, work)
+        return 60 * (self.minutes or 0) * work.tokens / seconds
+
     def tokens_in_time(self, arch: Architecture) -> float:
         """Estimate the tokens that the budget in minutes allows."""
         work = self.examples(arch.hidden_size).work
-        seconds = seconds_per_example(self.hardware, arch, work)
-        return 60 * (self.minutes or 0) * work.tokens / seconds
+        if self.samples_softmax(arch):  # the optimizer still updates every row, hence the factor
+            share = 2 * lm_recipe.sampled_share(arch, self._rough_batch_tokens(arch))
+            work = work._replace(scored=min(1, share) * work.scored)
+        return self._tokens_at(arch, work)
 
     def budget_tokens(self, arch: Architecture) -> float:
         train = self.config.train
@@ -111,7 +146,7 @@ class _Sizer:
 
     def useful_tokens(self, arch: Architecture) -> float:
         """Return the tokens of the budget that come before `max_epochs` is reached."""
-        return min(self.budget_tokens(arch), max_epochs(self.config) * self.epoch_tokens(arch))
+        return min(self.budget_tokens(arch), self.max_epochs * self.epoch_tokens(arch))
 
     def ideal_batch_size(self, arch: Architecture) -> int:
         """Return the batch size that a single process would take."""
@@ -119,7 +154,8 @@ class _Sizer:
         tokens = None
         if not train.steps:
             tokens = self.useful_tokens(arch) if self.may_end_early else self.budget_tokens(arch)
-        size = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length)
+        factor = lm_recipe.SAMPLED_BATCH_FACTOR if self.samples_softmax(arch) else 1
+        size = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length, factor)
         if self.objective.is_task and self.stats.base:
             size = cast(type[Task], self.objective).defaults.task_batch_size
         if self.objective.requirements.is_contrastive:
@@ -190,7 +226,8 @@ class _Sizer:
                 warn("model.size is unused, since model.layers and width override it.")
         if size := scaling_rules.given_model_size(model):
             return build(*size)
-        return scaling_rules.pick_architecture(build, self.useful_tokens, self._fits_in_memory)
+        fits = self._fits_in_memory
+        return scaling_rules.pick_architecture(build, self.useful_tokens, fits, self.sizes)
 
 
 def _absolute(path: str | None) -> Any:
@@ -274,19 +311,37 @@ def _auto_isolate_documents(config: Config, arch: Architecture, examples: Exampl
     return examples.packs_documents and can_isolate(arch)
 
 
-def _choose_bigram_init(config: Config, arch: Architecture, sizer: _Sizer) -> bool:
-    model = config.model
-    possible = config.objective.name == "lm" and not model.path and init_bigrams.applies(arch)
-    if model.bigram_init is True and not possible:
-        raise UserError(
-            "model.bigram_init needs objective=lm and a new model like the default qwen3, with "
-            "init=zero_output, an untied head and heads of width 16 or more. Remove it."
-        )
-    if model.bigram_init != "auto":
-        return model.bigram_init
-    if not possible or config.stages:  # a later stage may bring text that was not counted
-        return False
-    return scaling_rules.bigram_init_pays(sizer.budget_tokens(arch), sizer.epoch_tokens(arch))
+def _regularized(sizer: _Sizer, arch: Architecture) -> Architecture:
+    """Resolve `train.regularization`. If it is on, choose the model again in place of `arch`."""
+    config, corpus_tokens = sizer.config, sizer.epoch_tokens(arch)
+    strength = config.train.regularization
+    if lm_recipe.may_regularize(config, arch, corpus_tokens):
+        if not lm_recipe.needs_regularization(sizer.budget_tokens(arch), corpus_tokens):
+            sizer.max_epochs = lm_recipe.PLAIN_EPOCHS  # in case the steps are faster than expected
+            return arch
+    elif strength in ("auto", 0):
+        return arch
+    sizer.regularize()
+    arch = sizer.architecture()
+    tokens = sizer.useful_tokens(arch) if sizer.may_end_early else sizer.budget_tokens(arch)
+    auto = lm_recipe.regularization(arch, tokens, corpus_tokens)
+    return arch.with_settings(regularization=value_or(strength, auto))
+
+
+def _with_lm_recipe(
+    config: Config, arch: Architecture, sizer: _Sizer
+) -> tuple[Config, Architecture]:
+    """Resolve the keys of `lm_recipe`, and return the config and the model that go with them."""
+    lm_recipe.check_recipe(config, arch)
+    arch = _regularized(sizer, arch)
+    tokens = sizer.budget_tokens(arch)
+    pays = lm_recipe.bigram_init_pays(config, arch, tokens, sizer.epoch_tokens(arch))
+    if bigram_init := value_or(config.model.bigram_init, pays):
+        arch = arch.with_settings(vocab_lr_factor=lm_recipe.vocab_lr_factor(tokens))
+    train = config.train.replace(
+        sampled_softmax=sizer.samples_softmax(arch), regularization=arch.regularization
+    )
+    return config.replace(model=config.model.replace(bigram_init=bigram_init), train=train), arch
 
 
 def _longest_stage_length(config: Config) -> int | None:
@@ -307,11 +362,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             isolate = can_isolate(stats.teacher.model.arch)
         config = config.replace(data=config.data.replace(isolate_documents=isolate))
         sizer = _Sizer(config, stats, hardware)
-    arch = arch.with_settings(regularization=value_or(config.train.regularization, 0.0))
-    bigram_init = _choose_bigram_init(config, arch, sizer)
-    if bigram_init:
-        factor = scaling_rules.vocab_lr_factor(sizer.budget_tokens(arch))
-        arch = arch.with_settings(vocab_lr_factor=factor)
+    config, arch = _with_lm_recipe(config, arch, sizer)
     examples = sizer.examples(arch.hidden_size)
     batch_size = sizer.batch_size(arch)
     if batch_size != (ideal := sizer.ideal_batch_size(arch)):
@@ -324,7 +375,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
         minutes = None
     max_tokens = math.inf
     if sizer.may_end_early:
-        max_tokens = max_epochs(config) * sizer.epoch_tokens(arch)
+        max_tokens = sizer.max_epochs * sizer.epoch_tokens(arch)
     if minutes:  # an estimate, until the steps are timed
         train = train.replace(minutes=None, tokens=math.ceil(min(tokens, max_tokens)))
     has_budget = bool(config.train.budget) and not minutes
@@ -343,7 +394,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             config.optim, arch, steps, lr_factor, sizer.objective.is_task
         ),
         train=config.train.with_steps(steps),
-        model=config.model.resolved(arch).replace(bigram_init=bigram_init),
+        model=config.model.resolved(arch),
         tokenizer=config.tokenizer.replace(vocab_size=stats.vocab_size or "auto"),
     )
     if not minutes:

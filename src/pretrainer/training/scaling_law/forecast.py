@@ -12,6 +12,7 @@ from pretrainer.core.console import quantity
 from pretrainer.models.build import build_on_meta
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
+from pretrainer.training.planning.lm_recipe import recipe_settings
 from pretrainer.training.planning.sizing import max_epochs
 from pretrainer.training.scaling_law.curves import Curves
 from pretrainer.training.scaling_law.runs import Run, Runs
@@ -150,6 +151,7 @@ class Forecaster:
         loss = curves.loss(run.flops) * (1 + curves.size_penalty(run.flops, size))
         error = self.error(run.flops, size)
         warnings = self._warnings(run)
+        overrides = recipe_settings(self.runs.config) | dict(settings) | run.settings
         return {
             "flops": run.flops,
             "extrapolation": run.flops / self.law.optima[-1].budget,
@@ -164,5 +166,5 @@ class Forecaster:
             "lr": run.lr,
             "reliable": not warnings,
             "warnings": warnings,
-            "overrides": [f"{key}={as_text(x)}" for key, x in (settings | run.settings).items()],
+            "overrides": [f"{key}={as_text(x)}" for key, x in overrides.items()],
         }

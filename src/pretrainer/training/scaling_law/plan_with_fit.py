@@ -18,6 +18,7 @@ from pretrainer.training.planning.data_stats import DataStats, ExampleStats, ass
 from pretrainer.training.planning.estimate import cluster_hardware, estimate_run
 from pretrainer.training.planning.gpu_specs import Cluster
 from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning.lm_recipe import plain_recipe
 from pretrainer.training.planning.resolved_run import Plan
 from pretrainer.training.planning.scaling_rules import given_model_size
 from pretrainer.training.planning.sizing import make_plan, with_absolute_paths
@@ -46,7 +47,9 @@ def _ladder_config(law: ScalingLaw, folder: Path) -> Config:
             if path.is_dir():  # the folder may have been moved
                 config = config.replace(**{key: section.replace(path=str(path))})
     kept = {name: getattr(config, name) for name in (*FIXED, *INHERITED)}
-    return Config().replace(**kept, train=TrainConfig(batch_size=config.train.batch_size))
+    learning = ("batch_size", "sampled_softmax", "regularization")
+    train = TrainConfig(**{key: getattr(config.train, key) for key in learning})
+    return plain_recipe(Config().replace(**kept, train=train))
 
 
 def _stats(config: Config, law: ScalingLaw) -> DataStats:

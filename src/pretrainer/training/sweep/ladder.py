@@ -10,6 +10,7 @@ from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.planning.data_stats import measure_data
+from pretrainer.training.planning.lm_recipe import plain_recipe
 from pretrainer.training.planning.sizing import with_absolute_paths
 from pretrainer.training.scaling_law import stored
 from pretrainer.training.scaling_law.data_facts import check_budgets, describe_data
@@ -138,7 +139,7 @@ def run_ladder(
     base: Config, budgets: list[float], target: float, callbacks: Sequence[Callback]
 ) -> dict[str, Any]:
     """Search each budget, fit the curves and forecast `target`. Calling it again resumes."""
-    with open_sweep(base, callbacks) as sweep, without_repeats():
+    with open_sweep(plain_recipe(base), callbacks) as sweep, without_repeats():
         runs, data = _prepare(sweep, min(target, MAX_SHARED_REACH * budgets[-1]))
         check_budgets(budgets, runs, data)
         sweep.files.update(seq_len=runs.examples.seq_len)
