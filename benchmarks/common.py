@@ -17,6 +17,8 @@ DATA = HERE.parent.parent / "shared" / "data"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURN = "waiting for a turn\n"
 UNTIMED_STEPS = 2
+# For comparisons in which both sides must do the same work, or learn in the same way.
+PLAIN_RECIPE = ["model.bigram_init=false", "train.sampled_softmax=false", "train.regularization=0"]
 PEER_SIZE = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 768}
 
 

@@ -25,12 +25,13 @@ from pretrainer.nn.config import Kernels
 from pretrainer.nn.distillation_loss import LazyLogits, SoftTargets, distillation_score
 from pretrainer.nn.kernels import has_c_kernels
 
-from common import DATA, run, table
+from common import DATA, PLAIN_RECIPE, run, table
 
 ENGLISH = (DATA / "english").absolute()
 SHARED = [
     f"data.train={ENGLISH / 'train.txt'}",
     f"data.valid={ENGLISH / 'valid.txt'}",
+    *PLAIN_RECIPE,
     "data.seq_len=128",
     "train.precision=fp32",
     "train.compile=false",

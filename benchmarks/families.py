@@ -16,7 +16,7 @@ from statistics import mean
 
 import pretrainer
 
-from common import DATA, HERE, steady_speed, table, take_turns
+from common import DATA, HERE, PLAIN_RECIPE, steady_speed, table, take_turns
 
 REFERENCE = "nanochat"
 # All but the last read the same tokens. `default` trains its own tokenizer, of the same size.
@@ -53,7 +53,8 @@ class Comparison:
                 pretrainer.prepare(None, *data, *MODELS[REFERENCE], save=shared)
             data.append(f"tokenizer.path={shared}")
         shape = [f"model.layers={layers}", f"model.width={width}", f"train.batch_size={batch_size}"]
-        return [*data, *shape, *MODELS[model], "validation.every=null", "checkpoint.export=false"]
+        quiet = ["validation.every=null", "checkpoint.export=false"]
+        return [*data, *shape, *MODELS[model], *PLAIN_RECIPE, *quiet]
 
     def train(self, corpus: str, size: str, model: str, seed: int, share: float = 1.0) -> None:
         """Record the validation bits per byte of one whole run, unless they are known."""

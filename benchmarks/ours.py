@@ -9,7 +9,7 @@ from pretrainer.cli.main import main
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.models.costs import count_flops
 
-from common import wait_for_turn
+from common import PLAIN_RECIPE, wait_for_turn
 
 
 def measure() -> None:
@@ -43,7 +43,7 @@ def train(words: list[str]) -> None:
 
     plain_train = training.train
     training.train = lambda *args: plain_train(*args, callbacks=[TakeTurns()]) | facts
-    sys.exit(main(["train", *words, "--json"]))
+    sys.exit(main(["train", *words, *PLAIN_RECIPE, "--json"]))
 
 
 if __name__ == "__main__":

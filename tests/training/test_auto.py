@@ -46,11 +46,13 @@ def plan(hardware, corpus_tokens, *overrides):
 @pytest.mark.parametrize(
     ("keys", "has_driver", "vocab_size"),
     [
-        ("", False, 8192),
+        ("", False, 16384),
+        ("objective=mlm", False, 8192),
+        ("train.minutes=20", False, 8192),
         ("", True, 32768),
-        ("train.device=cpu", True, 8192),
+        ("train.device=cpu train.minutes=20", True, 8192),
         ("train.device=cuda train.minutes=10", False, 16384),
-        ("train.tokens=1e7", True, 8192),
+        ("train.tokens=2e7", True, 8192),
     ],
 )
 def test_the_vocabulary_suits_the_budget_and_the_device(keys, has_driver, vocab_size, monkeypatch):
@@ -91,6 +93,42 @@ def test_auto_uses_cuda_graphs_only_for_a_small_language_model(keys, expected):
     run = with_auto_cuda_graphs(plan(H100, 10**10, *small, *keys.split())[0])
     assert with_train_keys(run, compile=False).backends.cuda_graphs == expected
     assert run.config.train.cuda_graphs is not True  # which would refuse a resume with FSDP
+
+
+@pytest.mark.parametrize(
+    ("corpus_tokens", "keys", "expected"),
+    [
+        (10**8, "train.minutes=1", "bigrams sampled"),
+        (10**8, "train.minutes=1 model.tie_embeddings=true", "sampled"),
+        (10**8, "train.minutes=1 model.bigram_init=false train.sampled_softmax=false", ""),
+        (10**8, "train.minutes=1 objective=mlm", ""),
+        (10**9, "train.minutes=6000", ""),
+        (10**5, "", ""),
+        (10**5, "train.epochs=4", ""),
+        (10**5, "train.epochs=30", "regularized"),
+        (10**5, "train.minutes=60", "regularized"),
+        (10**5, "train.minutes=60 model.dropout=0", ""),
+        (10**5, "train.minutes=60 model.family=llama", ""),
+        (10**4, "train.epochs=30", ""),
+    ],
+)
+def test_the_recipe_suits_the_epochs(corpus_tokens, keys, expected):
+    config = plan(LAPTOP, corpus_tokens, *keys.split())[0].config
+    chosen = {
+        "bigrams": config.model.bigram_init,
+        "sampled": config.train.sampled_softmax,
+        "regularized": config.train.regularization,
+    }
+    assert [name for name, value in chosen.items() if value] == expected.split()
+
+
+def test_more_time_for_a_small_corpus_buys_size_and_regularisation_up_to_a_limit():
+    keys = ["tokenizer.vocab_size=2048"]
+    runs = [plan(LAPTOP, 10**5, *keys, f"train.minutes={x}") for x in (0.5, 2, 60, 600)]
+    choices = [(count_parameters(x.arch), x.arch.regularization, tokens) for x, tokens in runs]
+    for column in zip(*choices, strict=True):
+        assert 0 < column[0] <= column[1] < column[2] == column[3]
+    assert runs[-1][1] == pytest.approx(80 * 10**5, rel=0.01)
 
 
 def test_frozen_weights_count_less_towards_sharding():
@@ -221,14 +259,14 @@ def test_a_gpu_day_lands_near_published_recipes():
     assert run.config.train.compile and run.config.train.micro_batch_size < 128
 
 
-@pytest.mark.parametrize("args", [[], ["train.minutes=1440"]])
-def test_a_small_corpus_gets_a_small_model_and_few_epochs(args):
-    run, tokens = plan(H100, 2_500_000, *args)
-    assert (
-        tokens <= 8.1 * 2_500_000
-        and count_parameters(run.arch) < 2e7
-        and run.config.train.steps > 200
-    )
+@pytest.mark.parametrize(
+    ("keys", "epochs"),
+    [("", 4), ("train.minutes=1440", 80), ("train.minutes=1440 train.regularization=0", 8)],
+)
+def test_a_small_corpus_gets_a_small_model_and_limited_epochs(keys, epochs):
+    run, tokens = plan(H100, 2_500_000, *keys.split())
+    assert tokens == pytest.approx(epochs * 2_500_000, rel=0.01)
+    assert count_parameters(run.arch) < 3e7 and run.config.train.steps > 200
 
 
 def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes():

@@ -202,6 +202,8 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
                     components.parallel_model.zero_grad()
     if minutes := run.plan.minutes:
         with comm.extend_timeout(0):
-            run = with_timing(run, _time_phases(run, components, _seconds_for_timing(minutes)))
+            times = _time_phases(run, components, _seconds_for_timing(minutes))
+        # Every rank uses rank 0's clock, so that all take the same number of steps.
+        run = with_timing(run, times, comm.all_gather_object(state.seconds)[0])
         components.sampler.follow(run.timeline)
     return run

@@ -22,7 +22,7 @@ from pretrainer.tokenization.pipelines import Pipeline, required_pipeline, runti
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
-from pretrainer.training.planning.scaling_rules import max_vocab_size, may_sample_softmax
+from pretrainer.training.planning.scaling_rules import is_short_lm_run, max_vocab_size
 
 
 def named_tokenizers(section: TokenizerConfig, key: str = "tokenizer") -> Processor | None:
@@ -77,16 +77,17 @@ def train_section_tokenizer(config: Config, key: str, corpora: Sequence[CorpusFi
     columns: Sequence[int] = BOTH_COLUMNS
     if config.target_tokenizer is not None:
         columns = (0,) if key == "tokenizer" else (1,)
+    size = sum(corpus_files.size for corpus_files in corpora)
     return learn_tokenizer(
         corpora,
         getattr(config, key),
         objective.tokenizer_roles(),
-        min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31)),
+        min(max_vocab_size(config, size), value_or(config.model.vocab_size, 2**31)),
         objective.layout,
         columns,
         new_pipeline(config),
         key,
-        generous=may_sample_softmax(config),
+        generous=is_short_lm_run(config, size),
     )
 
 

@@ -15,6 +15,7 @@ from pretrainer.nn.config import MAX_REGULARIZATION
 from pretrainer.training.config import Config
 from pretrainer.training.planning.scaling_rules import AUTO_SIZES
 
+MAX_SHORT_EPOCHS = 2
 MIN_COUNTED_TOKENS, MAX_TOKENS_AFTER_COUNTING = 100_000, 10_000_000
 MAX_SAMPLED_VOCAB_SIZE = 2**15  # most tokens of a larger one are too rare to be worth sampling
 MIN_SAMPLED_VOCAB_SIZE = 2**12
@@ -118,7 +119,7 @@ def bigram_init_pays(
     return (
         _is_new_default_model(config, arch)
         and not arch.head.tied
-        and corpus_tokens >= max(run_tokens / 2, MIN_COUNTED_TOKENS)
+        and corpus_tokens >= max(run_tokens / MAX_SHORT_EPOCHS, MIN_COUNTED_TOKENS)
         and run_tokens <= MAX_TOKENS_AFTER_COUNTING
     )
 
@@ -136,9 +137,13 @@ def sampled_share(arch: Architecture, batch_tokens: float) -> float:
     return min(1, 7 * batch_tokens**0.75 / arch.vocab_size)
 
 
-def sampling_pays(config: Config, arch: Architecture, batch_tokens: float, device: str) -> bool:
+def sampling_pays(
+    config: Config, arch: Architecture, batch_tokens: float, epochs: float, device: str
+) -> bool:
     """Return whether a sampled softmax saves a quarter of a step. On a GPU it would not."""
     if device != "cpu" or config.model.path or config.stages or not _can_sample(config, arch):
+        return False
+    if epochs > MAX_SHORT_EPOCHS:  # further tokens would not make up for the noise
         return False
     head = arch.vocab_size * (arch.head_input_size or 0)
     saved = head * (1 - sampled_share(arch, batch_tokens))

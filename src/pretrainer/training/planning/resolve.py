@@ -136,12 +136,17 @@ def with_timeline(run: ResolvedRun, timeline: Timeline) -> ResolvedRun:
     return _with_plan(run, replace(run.plan, timeline=timeline))
 
 
-def with_timing(run: ResolvedRun, seconds_per_step: Sequence[float]) -> ResolvedRun:
-    """Convert the run's budget in minutes to steps, given the time of a step in each phase."""
+def with_timing(
+    run: ResolvedRun, seconds_per_step: Sequence[float], spent: float = 0
+) -> ResolvedRun:
+    """Convert the run's budget in minutes to steps, given the time of a step in each phase.
+
+    `spent` is the seconds of the budget that initialising the model has taken.
+    """
     plan = run.plan
     assert plan.minutes is not None
     lay_out = partial(stages.timed_timeline, plan.config, plan.timeline)
-    timeline, steps = lay_out(60 * plan.minutes, seconds_per_step)
+    timeline, steps = lay_out(max(60 * plan.minutes - spent, 30 * plan.minutes), seconds_per_step)
     if timeline.tokens(steps) > plan.max_tokens:
         share = plan.max_tokens / timeline.tokens(steps)
         spans = zip(timeline.spans(steps), seconds_per_step, strict=True)

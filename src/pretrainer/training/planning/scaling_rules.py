@@ -43,7 +43,7 @@ def assuming_a_gpu(config: Config) -> Config:
     return config.replace(train=config.train.replace(device=device))
 
 
-def _nominal_tokens(config: Config) -> float:
+def nominal_tokens(config: Config) -> float:
     """Return roughly how many tokens a run trains on, without its data, its model or torch."""
     train = config.train
     if train.epochs:
@@ -58,22 +58,28 @@ def _nominal_tokens(config: Config) -> float:
     return (train.minutes or DEFAULT_MINUTES[device]) * NOMINAL_TOKENS_PER_MINUTE[device]
 
 
-def may_sample_softmax(config: Config) -> bool:
-    """Return whether a run can afford a larger vocabulary, as far as its config tells."""
-    is_default_lm = config.objective.name == "lm" and config.model.family in ("auto", "qwen3")
-    return is_default_lm and config.train.sampled_softmax is not False and not config.stages
+def is_short_lm_run(config: Config, corpus_bytes: float) -> bool:
+    """Return whether a run will probably start from bigram counts and sample its softmax.
+
+    It then gains from a larger vocabulary, which a run of several epochs would only memorise.
+    """
+    if config.objective.name != "lm" or config.model.family not in ("auto", "qwen3"):
+        return False
+    if config.train.sampled_softmax is False or config.model.bigram_init is False or config.stages:
+        return False
+    return nominal_tokens(config) <= min(corpus_bytes / 4, 1e7)
 
 
-def max_vocab_size(config: Config) -> int:
+def max_vocab_size(config: Config, corpus_bytes: float = math.inf) -> int:
     """Return the largest vocabulary to train a tokenizer for, given the run's budget.
 
     A short run cannot learn a large vocabulary, whose output head would take most of its time.
     Only the kind of device counts, so that `prepare` on one machine serves `train` on another.
     """
-    tokens = _nominal_tokens(config)
+    tokens = nominal_tokens(config)
     if tokens >= 1e9:
         return 2**15
-    return 2**14 if tokens >= 1e8 or may_sample_softmax(config) else 2**13
+    return 2**14 if tokens >= 1e8 or is_short_lm_run(config, corpus_bytes) else 2**13
 
 
 def min_training_tokens(arch: Architecture) -> float:

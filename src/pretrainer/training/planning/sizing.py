@@ -108,19 +108,22 @@ class _Sizer:
         """Resolve `train.sampled_softmax`."""
         if self.config.train.sampled_softmax != "auto":
             return self.config.train.sampled_softmax
-        batch_tokens = self._rough_batch_tokens(arch)
-        return lm_recipe.sampling_pays(self.config, arch, batch_tokens, self.hardware.device.type)
+        run_tokens, batch_tokens = self._rough_tokens(arch)
+        epochs = run_tokens / self.epoch_tokens(arch)
+        device = self.hardware.device.type
+        return lm_recipe.sampling_pays(self.config, arch, batch_tokens, epochs, device)
 
-    def _rough_batch_tokens(self, arch: Architecture) -> float:
-        """Estimate a step's tokens before it is known whether the softmax is sampled."""
+    def _rough_tokens(self, arch: Architecture) -> tuple[float, float]:
+        """Estimate the tokens of the run and of a step, as they would be with the full softmax."""
         train, work = self.config.train, self.examples(arch.hidden_size).work
         tokens = train.tokens or (train.epochs or 0) * self.epoch_tokens(arch)
         if self.minutes:
-            tokens = min(self._tokens_at(arch, work), self.max_epochs * self.epoch_tokens(arch))
+            tokens = self._tokens_at(arch, work)
         size = scaling_rules.auto_batch_size(
             tokens or None, train.steps, arch.hidden_size, work.tokens, factor=1
         )
-        return value_or(train.batch_size, size) * work.tokens
+        batch_tokens = value_or(train.batch_size, size) * work.tokens
+        return tokens or (train.steps or 0) * batch_tokens, batch_tokens
 
     def _tokens_at(self, arch: Architecture, work: Workload) -> float:
         seconds = seconds_per_example(self.hardware, arch, work)
@@ -130,7 +133,7 @@ class _Sizer:
         """Estimate the tokens that the budget in minutes allows."""
         work = self.examples(arch.hidden_size).work
         if self.samples_softmax(arch):  # the optimizer still updates every row, hence the factor
-            share = 2 * lm_recipe.sampled_share(arch, self._rough_batch_tokens(arch))
+            share = 2 * lm_recipe.sampled_share(arch, self._rough_tokens(arch)[1])
             work = work._replace(scored=min(1, share) * work.scored)
         return self._tokens_at(arch, work)
 

@@ -16,7 +16,7 @@ from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData, locate_data
 from pretrainer.training.inputs.tokenizer import new_pipeline, train_section_tokenizer
-from pretrainer.training.planning.scaling_rules import max_vocab_size
+from pretrainer.training.planning.scaling_rules import nominal_tokens
 from pretrainer.training.sweep.trial import Trial
 
 SECTIONS = ("tokenizer", "target_tokenizer")
@@ -51,7 +51,7 @@ def _folder_name(config: Config, key: str) -> str:
 
 def _config_for_tokenizer(configs: Sequence[Config]) -> Config:
     """Return a config whose tokenizer suits the largest budget, and favours no trial's corpus."""
-    config = max(configs, key=max_vocab_size)
+    config = max(configs, key=nominal_tokens)
     if sizes := [x.model.vocab_size for x in configs if isinstance(x.model.vocab_size, int)]:
         config = config.replace(model=config.model.replace(vocab_size=min(sizes)))
     if any(other.data.train != config.data.train for other in configs):
