@@ -75,7 +75,7 @@ class Contest:
         """Search for the least budget under `key` that reaches the target."""
         results = []
         for _ in range(self.args.tries):
-            amount = round(budget, 3 if key == "minutes" else None)
+            amount = round(budget, 4 if key == "minutes" else None)
             results.append(self.ours([*keys, f"train.{key}={amount}"]) | {"budget": amount})
             gap = results[-1]["bits"] / target["bits"] - 1
             if -CLOSE_ENOUGH < gap <= 0:
@@ -93,7 +93,7 @@ class Contest:
 def describe(result: Result) -> str:
     return (
         f"{result['size']['layers']} x {result['size']['width']}, {result['tokens'] / 1e3:,.0f}k "
-        f"tokens, {result['bits']:.3f} bits per byte, {result['seconds']:.0f} s"
+        f"tokens, {result['bits']:.3f} bits per byte, {result['seconds']:.1f} s"
     )
 
 
