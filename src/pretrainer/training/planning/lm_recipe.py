@@ -4,7 +4,7 @@ docs/reference/auto.md states them with their evidence.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
@@ -12,6 +12,7 @@ from pretrainer.models import init_bigrams
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import count_block_parameters
 from pretrainer.nn.config import MAX_REGULARIZATION
+from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.training.config import Config
 from pretrainer.training.planning.scaling_rules import AUTO_SIZES
 
@@ -68,7 +69,7 @@ def _can_regularize(config: Config, arch: Architecture) -> bool:
 def _can_sample(config: Config, arch: Architecture) -> bool:
     if config.objective.name != "lm" or arch.hf_model or arch.head.logit_cap:
         return False
-    return not config.objective.options().label_smoothing
+    return not cast(SmoothingOptions, config.objective.options()).label_smoothing
 
 
 def check_recipe(config: Config, arch: Architecture) -> None:
