@@ -117,6 +117,13 @@ def test_auto_counts_a_corpus_only_if_it_is_large(corpus):
         assert config["model"]["bigram_init"] is expected
 
 
+def test_auto_does_not_count_if_a_mixture_repeats_a_small_corpus(corpus):
+    Path("large.txt").write_text("\n".join(stories(4000)), encoding="utf-8")
+    mixture = json.dumps([{"path": str(corpus), "weight": 1}, {"path": "large.txt", "weight": 1}])
+    train(mixture, "run", "train.steps=1")
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["model"]["bigram_init"] is False
+
+
 def test_a_pretrained_model_keeps_its_embeddings(corpus):
     train(corpus, "base", ON, "train.steps=1")
     continued("base", corpus, "run", "train.steps=1", "optim.lr=1e-9")

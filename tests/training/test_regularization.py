@@ -12,6 +12,7 @@ from pretrainer.checkpoint.store import read_run_json
 
 from support import (
     assert_same_run,
+    command,
     continued,
     final_weights,
     losses,
@@ -70,6 +71,13 @@ def test_its_config_repeats_the_run(corpus):
     train(corpus, "run", ON, "train.steps=2")
     succeed("train", "run/config.yaml", "out=again")
     assert losses(Path("again")) == losses(Path("run"))
+    assert read_run_json(Path("run"))["config"]["model"]["dropout"] is None  # 0 would be untrue
+
+
+def test_the_run_and_its_preview_say_that_the_text_is_noisy(corpus):
+    args = train_args(corpus, "run", ON, "train.steps=1")
+    assert "replaces a few input tokens" in command("preview", *args[1:]).err
+    assert "train.regularization=1.5: dropout and noise" in command(*args).err
 
 
 def test_embeddings_decay_by_the_base_learning_rate(corpus):

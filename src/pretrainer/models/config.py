@@ -188,7 +188,7 @@ class ModelConfig(Stream):
     """Tie the output head to the input embeddings (`tie_word_embeddings`)."""
     bigram_init: bool | Auto = "auto"
     """Start the embeddings and the output head of a new `lm` model from the training text's
-    [bigram counts](auto.md#initialisation). `auto` does so for a short run."""
+    [bigram counts](auto.md#short-runs). `auto` does so for a short run."""
     head_bias: bool | None = None
     """Add a bias to the output head."""
     logit_cap: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)

@@ -99,8 +99,8 @@ class TrainConfig(Section):
     """Whether an `lm` step computes logits only for its batch's labels and a sample of the other
     tokens. `auto` does so for [a short run on a CPU](auto.md#short-runs)."""
     regularization: Annotated[float, Field(ge=0, le=MAX_REGULARIZATION)] | Auto = "auto"
-    """The strength of the dropout, input noise and weight decay that let a new `lm` model train
-    for [many epochs](auto.md#many-epochs). 0 turns them off."""
+    """The strength of the dropout and input noise that let a new `lm` model train for [many
+    epochs](auto.md#many-epochs), or 0 for none. Weight decay that is `auto` follows it."""
     adversarial: AdversarialConfig | None = None
     """Turns on [adversarial training](tasks.md#adversarial-training). `fgm` or `pgd` alone is
     short for a section with that `name`."""

@@ -4,6 +4,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from pretrainer.core.config import value_or
+from pretrainer.core.console import notice
 from pretrainer.data.sampling.collate import SEQUENCES
 from pretrainer.data.sampling.timeline import Timeline
 from pretrainer.data.schemas import schema_of
@@ -32,7 +34,9 @@ def _config_and_data(config: Config) -> tuple[Config, PreparedData, Timeline | N
         return manifest.resumed_config(config, same_device=True), data, manifest.timeline
     data = prepare_data(config)
     # Without stages, the order of the examples does not depend on the batch size.
-    if config.data.seq_len != "auto" and not config.stages:
+    is_lm_with_budget = config.objective.name == "lm" and config.train.budget
+    may_add_noise = is_lm_with_budget and config.train.regularization == "auto"
+    if config.data.seq_len != "auto" and not config.stages and not may_add_noise:
         train = config.train.replace(batch_size=1)
         return data.with_options(config).replace(train=train), data, None
     from pretrainer.training.planning.hardware import find_hardware
@@ -89,6 +93,8 @@ def _pieces_by_sequence(
 
 def preview(config: Config, count: int) -> dict[str, Any]:
     resolved, data, timeline = _config_and_data(config)
+    if value_or(resolved.train.regularization, 0):
+        notice("train.regularization replaces a few input tokens at random, but no labels.")
     sampler = data.batch_sampler(resolved)
     if timeline:
         sampler.follow(timeline)

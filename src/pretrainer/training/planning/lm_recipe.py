@@ -79,17 +79,19 @@ def check_recipe(config: Config, arch: Architecture) -> None:
     ):
         raise UserError(
             "model.bigram_init needs objective=lm and a new model like the default qwen3, with "
-            "init=zero_output, an untied head and heads of width 16 or more. Remove it."
+            "init=zero_output, an untied head and heads of width 16 or more. Set "
+            "model.bigram_init=false."
         )
     if config.train.sampled_softmax is True and not _can_sample(config, arch):
         raise UserError(
             "train.sampled_softmax needs objective=lm without label smoothing, and a built-in "
-            "model without a logit cap. Remove it."
+            "model without a logit cap. Set train.sampled_softmax=false."
         )
     if config.train.regularization not in ("auto", 0) and not _can_regularize(config, arch):
         raise UserError(
             "train.regularization needs objective=lm and a new qwen3 with init=zero_output and "
-            "heads of width 16 or more. Remove it, and set model.dropout and optim.weight_decay."
+            "heads of width 16 or more. Set train.regularization=0. Any model can be regularised "
+            "with model.dropout and optim.weight_decay."
         )
 
 

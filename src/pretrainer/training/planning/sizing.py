@@ -104,12 +104,22 @@ class _Sizer:
         examples = self.examples(arch.hidden_size)
         return examples.count * examples.work.tokens
 
+    def tokens_before_repeats(self, arch: Architecture) -> float:
+        """Return the run's tokens divided by how often it has seen an average one of them.
+
+        That is an epoch's tokens, unless the weights of a mixture repeat a small corpus sooner.
+        """
+        examples = self.examples(arch.hidden_size)
+        shares = [weight / sum(examples.weights) for weight in examples.weights]
+        repeats = sum(x**2 / size for x, size in zip(shares, examples.sizes, strict=True) if size)
+        return examples.work.tokens / repeats if repeats else 0.0
+
     def samples_softmax(self, arch: Architecture) -> bool:
         """Resolve `train.sampled_softmax`."""
         if self.config.train.sampled_softmax != "auto":
             return self.config.train.sampled_softmax
         run_tokens, batch_tokens = self._rough_tokens(arch)
-        epochs = run_tokens / self.epoch_tokens(arch)
+        epochs = run_tokens / max(1, self.tokens_before_repeats(arch))
         device = self.hardware.device.type
         return lm_recipe.sampling_pays(self.config, arch, batch_tokens, epochs, device)
 
@@ -338,7 +348,7 @@ def _with_lm_recipe(
     lm_recipe.check_recipe(config, arch)
     arch = _regularized(sizer, arch)
     tokens = sizer.budget_tokens(arch)
-    pays = lm_recipe.bigram_init_pays(config, arch, tokens, sizer.epoch_tokens(arch))
+    pays = lm_recipe.bigram_init_pays(config, arch, tokens, sizer.tokens_before_repeats(arch))
     if bigram_init := value_or(config.model.bigram_init, pays):
         arch = arch.with_settings(vocab_lr_factor=lm_recipe.vocab_lr_factor(tokens))
     train = config.train.replace(
@@ -390,6 +400,9 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     examples_for = stats.examples_for if config.stages else lambda _: examples
     timeline, steps, costs = new_timeline(config, examples_for, lenient=not has_budget)
 
+    model = config.model.resolved(arch)
+    if arch.regularization:  # its own dropout is not this key's 0
+        model = model.replace(dropout=config.model.dropout)
     lr_factor = sizer.objective.defaults.pretrained_lr_factor if stats.base else None
     config = with_absolute_paths(config)
     config = config.replace(
@@ -397,7 +410,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
             config.optim, arch, steps, lr_factor, sizer.objective.is_task
         ),
         train=config.train.with_steps(steps),
-        model=config.model.resolved(arch),
+        model=model,
         tokenizer=config.tokenizer.replace(vocab_size=stats.vocab_size or "auto"),
     )
     if not minutes:

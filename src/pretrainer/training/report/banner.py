@@ -51,6 +51,18 @@ def _print_model(arch: Architecture, size: int) -> None:
         notice(f"  transformers has no class for {reason}, so only Pretrainer will load the model.")
 
 
+def _print_recipe(run: ResolvedRun) -> None:
+    if run.config.model.bigram_init is True:
+        notice("  model.bigram_init: the model starts from the text's bigram counts")
+    if run.config.train.sampled_softmax is True:
+        notice("  train.sampled_softmax: the training loss is an estimate; validation is exact")
+    if strength := run.arch.regularization:
+        notice(
+            f"  train.regularization={strength:g}: dropout and noise for many epochs, which raise "
+            "the training loss"
+        )
+
+
 def _print_device(run: ResolvedRun) -> None:
     kernels, hardware = run.kernels, run.hardware
     choices = [hardware.precision, "compiled" if kernels.compile else "not compiled"]
@@ -147,6 +159,7 @@ def print_banner(
         f"({quantity(run.tokens)} tokens, {np.average(epochs, weights=sizes):.2f} epochs), "
         f"{run.optim.name} at {run.optim.lr:g}, {run.optim.schedule} schedule"
     )
+    _print_recipe(run)
     if len(spans) > 1:
         for (phase, steps), usage in zip(spans, usages, strict=True):
             _print_stage(phase, steps, usage, sampler, names)
