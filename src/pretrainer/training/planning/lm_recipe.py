@@ -127,12 +127,14 @@ def bigram_init_pays(
     )
 
 
-def vocab_lr_factor(run_tokens: float) -> float:
+def vocab_lr_factor(run_tokens: float, corpus_tokens: float) -> float:
     """Return the factor for the learning rate of embeddings and a head that start from counts.
 
-    A short run would only add noise to them, whereas a long one can improve on them.
+    A run that is short beside the counted text would only add noise to them. A longer one can
+    improve on them, the more so if the text is small and its counts are noisy.
     """
-    return round(min(0.33, max(0.03, run_tokens / 2.5e6)), 2)
+    for_length = min(0.33, max(0.03, run_tokens / 2.5e6))
+    return round(max(for_length, min(0.6, 0.7 * run_tokens / max(1, corpus_tokens))), 2)
 
 
 def sampled_share(arch: Architecture, batch_tokens: float) -> float:

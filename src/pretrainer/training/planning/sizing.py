@@ -347,10 +347,10 @@ def _with_lm_recipe(
     """Resolve the keys of `lm_recipe`, and return the config and the model that go with them."""
     lm_recipe.check_recipe(config, arch)
     arch = _regularized(sizer, arch)
-    tokens = sizer.budget_tokens(arch)
-    pays = lm_recipe.bigram_init_pays(config, arch, tokens, sizer.tokens_before_repeats(arch))
+    tokens = sizer.budget_tokens(arch), sizer.tokens_before_repeats(arch)
+    pays = lm_recipe.bigram_init_pays(config, arch, *tokens)
     if bigram_init := value_or(config.model.bigram_init, pays):
-        arch = arch.with_settings(vocab_lr_factor=lm_recipe.vocab_lr_factor(tokens))
+        arch = arch.with_settings(vocab_lr_factor=lm_recipe.vocab_lr_factor(*tokens))
     train = config.train.replace(
         sampled_softmax=sizer.samples_softmax(arch), regularization=arch.regularization
     )
