@@ -146,7 +146,8 @@ def sampling_pays(
     config: Config, arch: Architecture, batch_tokens: float, epochs: float, device: str
 ) -> bool:
     """Return whether a sampled softmax saves a quarter of a step. On a GPU it would not."""
-    if device != "cpu" or config.model.path or config.stages or not _can_sample(config, arch):
+    is_measured = device == "cpu" and _is_new_default_model(config, arch) and not config.stages
+    if not is_measured or not _can_sample(config, arch):
         return False
     if epochs > MAX_SHORT_EPOCHS:  # further tokens would not make up for the noise
         return False

@@ -12,7 +12,7 @@ from pretrainer.training.float8 import print_float8
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.hardware import peak_flops
 from pretrainer.training.planning.resolved_run import ResolvedRun
-from pretrainer.training.planning.sizing import max_epochs
+from pretrainer.training.planning.sizer import max_epochs
 from pretrainer.training.step.cuda_graphs import uses_cuda_graphs
 
 

@@ -6,7 +6,7 @@ from pretrainer.core.console import quantity
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning.sizing import max_epochs
+from pretrainer.training.planning.sizer import max_epochs
 from pretrainer.training.scaling_law.runs import Runs, plan_anywhere, with_tokens
 from pretrainer.training.scaling_law.stored import DataFacts, Source, format_flops
 

@@ -13,7 +13,7 @@ from pretrainer.models.build import build_on_meta
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
 from pretrainer.training.planning.lm_recipe import recipe_settings
-from pretrainer.training.planning.sizing import max_epochs
+from pretrainer.training.planning.sizer import max_epochs
 from pretrainer.training.scaling_law.curves import Curves
 from pretrainer.training.scaling_law.runs import Run, Runs
 from pretrainer.training.scaling_law.stored import DataFacts, Optimum, ScalingLaw, format_flops
