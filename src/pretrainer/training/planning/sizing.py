@@ -181,11 +181,11 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     examples_for = stats.examples_for if config.stages else lambda _: examples
     timeline, steps, costs = new_timeline(config, examples_for, lenient=not has_budget)
 
+    config = with_absolute_paths(config)
     model = config.model.resolved(arch)
     if arch.regularization:  # its own dropout is not this key's 0
         model = model.replace(dropout=config.model.dropout)
     lr_factor = sizer.objective.defaults.pretrained_lr_factor if stats.base else None
-    config = with_absolute_paths(config)
     config = config.replace(
         optim=scaling_rules.auto_optim(
             config.optim, arch, steps, lr_factor, sizer.objective.is_task
