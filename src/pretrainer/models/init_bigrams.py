@@ -31,7 +31,7 @@ CONSTANT_SHARE = 0.3  # of an embedding's squared norm
 
 def applies(arch: Architecture) -> bool:
     """Return whether the logits of a new model are those of its embeddings and its head alone."""
-    embedding, head = arch.embedding, arch.head
+    embedding = arch.embedding
     return (
         arch.is_causal_lm
         and not arch.hf_model
@@ -39,7 +39,7 @@ def applies(arch: Architecture) -> bool:
         and arch.positions.kinds == ("rotary",)
         and (arch.norm.kind, arch.norm.position) == ("rms", "pre")
         and not (embedding.size or embedding.segments or embedding.scaled)
-        and not (head.tied or head.logit_cap)
+        and not arch.head.logit_cap
     )
 
 

@@ -58,8 +58,11 @@ def recipe_settings(config: Config) -> dict[str, Any]:
 
 
 def _is_new_default_model(config: Config, arch: Architecture) -> bool:
-    untied = arch.with_settings(tie_embeddings=False) if arch.head.tied else arch
-    return config.objective.name == "lm" and not config.model.path and init_bigrams.applies(untied)
+    return config.objective.name == "lm" and not config.model.path and init_bigrams.applies(arch)
+
+
+def _can_start_from_bigrams(config: Config, arch: Architecture) -> bool:
+    return _is_new_default_model(config, arch) and not arch.head.tied
 
 
 def _can_regularize(config: Config, arch: Architecture) -> bool:
@@ -74,9 +77,7 @@ def _can_sample(config: Config, arch: Architecture) -> bool:
 
 def check_recipe(config: Config, arch: Architecture) -> None:
     """Refuse a technique that the user asks for, if it does not suit the run."""
-    if config.model.bigram_init is True and (
-        not _is_new_default_model(config, arch) or arch.head.tied
-    ):
+    if config.model.bigram_init is True and not _can_start_from_bigrams(config, arch):
         raise UserError(
             "model.bigram_init needs objective=lm and a new model like the default qwen3, with "
             "init=zero_output, an untied head and heads of width 16 or more. Set "
@@ -120,8 +121,7 @@ def bigram_init_pays(
     if config.stages:  # a later stage may bring text that was not counted
         return False
     return (
-        _is_new_default_model(config, arch)
-        and not arch.head.tied
+        _can_start_from_bigrams(config, arch)
         and corpus_tokens >= max(run_tokens / MAX_SHORT_EPOCHS, MIN_COUNTED_TOKENS)
         and run_tokens <= MAX_TOKENS_AFTER_COUNTING
     )

@@ -1,8 +1,9 @@
 """The scaling rules behind `auto`. docs/reference/auto.md states them with their evidence."""
 
+import ctypes.util
 import math
 from collections.abc import Callable, Sequence
-from ctypes.util import find_library
+from functools import cache
 
 from pretrainer.core.config import value_or
 from pretrainer.models.architecture import Architecture
@@ -25,6 +26,8 @@ LR_FLOORS = {"tri_stage": 0.05}
 # By `model.trainable`. When few of a pretrained model's weights train, each must move further.
 LR_FACTORS = {"all": 1, "adapters": 5, "embeddings": 5, "new_embeddings": 5}
 POLYNOMIAL_END_LR = 1e-7  # as in `transformers`
+
+find_library = cache(ctypes.util.find_library)  # each lookup starts several processes
 
 
 def given_model_size(model: ModelConfig) -> tuple[int, int] | None:
