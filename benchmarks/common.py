@@ -117,12 +117,16 @@ def pretrainer(*words: object) -> dict[str, Any]:
     return run("-m", "pretrainer", *words, "--json")
 
 
-def peer(**options: object) -> list[object]:
-    words: list[object] = [HERE / "peer.py"]
+def flags(**options: object) -> list[object]:
+    words: list[object] = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
         words += [flag] * value if isinstance(value, bool) else [flag, value]
     return words
+
+
+def peer(**options: object) -> list[object]:
+    return [HERE / "peer.py", *flags(**options)]
 
 
 def machine() -> dict[str, Any]:

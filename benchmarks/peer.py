@@ -1,6 +1,6 @@
 """The peer: a model trained by the `transformers` Trainer. Prints one JSON object.
 
-Given `--corpus`, it trains a Llama or GPT-2 on our documents and tokenizer, in full windows.
+Given `--corpus`, it trains a Llama, GPT-2 or BERT on our documents and tokenizer, in full windows.
 Given `--base` too, it continues that model instead.
 Given `--like` and `--examples`, it trains a model with the config of ours on our very examples,
 whose noise is drawn already. Given `--images` instead of `--examples`, it decodes and crops them.
@@ -25,6 +25,10 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BertConfig,
+    BertForMaskedLM,
+    DataCollatorForLanguageModeling,
     GPT2Config,
     GPT2LMHeadModel,
     LlamaConfig,
@@ -63,9 +67,9 @@ class Clock(TrainerCallback):
         self._since = time.perf_counter()
 
 
-def tokenize(corpus: Path, tokenizer_folder: Path) -> np.ndarray:
+def tokenize(corpus: Path, tokenizer_folder: Path, separator: str = "<|endoftext|>") -> np.ndarray:
     tokenizer = Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
-    end = tokenizer.token_to_id("<|endoftext|>")
+    end = tokenizer.token_to_id(separator)
     documents = corpus.read_text(encoding="utf-8").strip().split("\n\n")
     encoded = (tokenizer.encode(text, add_special_tokens=False).ids for text in documents)
     return np.concatenate([np.array([end, *ids], dtype=np.int32) for ids in encoded])
@@ -89,6 +93,19 @@ class Collator:
         return batch
 
 
+class MaskingCollator(Collator):
+    """Masks 15% of the tokens with the collator of `transformers`."""
+
+    def __init__(self, tokenizer_folder: Path) -> None:
+        super().__init__()
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+        self._mask = DataCollatorForLanguageModeling(tokenizer)
+
+    def __call__(self, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        inputs, labels = self._mask.torch_mask_tokens(super().__call__(rows)["input_ids"])
+        return {"input_ids": inputs, "labels": labels}
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("corpus", "tokenizer", "base", "like", "examples", "images", "save"):
@@ -100,7 +117,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=1e-3)
     for name in ("workers", "seed"):
         parser.add_argument(f"--{name}", type=int, default=0)
-    for name in ("bf16", "compile", "group", "gpt2"):
+    for name in ("bf16", "compile", "group", "gpt2", "bert"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
 
@@ -126,6 +143,25 @@ def gpt2(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     return GPT2LMHeadModel(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
 
 
+def bert(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    config = BertConfig(
+        vocab_size=args.vocab_size,
+        num_hidden_layers=args.layers,
+        hidden_size=args.width,
+        num_attention_heads=args.heads,
+        intermediate_size=args.ffn_width,
+        max_position_embeddings=args.seq_len,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    windows = Windows(tokenize(args.corpus, args.tokenizer, tokenizer.sep_token), args.seq_len - 2)
+    frame = tokenizer.cls_token_id, tokenizer.sep_token_id
+    windows.rows = np.pad(windows.rows, ((0, 0), (1, 1)), constant_values=((0, 0), frame))
+    return BertForMaskedLM(config), windows
+
+
 def continued(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     model = AutoModelForCausalLM.from_pretrained(args.base, dtype=torch.float32, use_cache=False)
     return model, Windows(tokenize(args.corpus, args.base), args.seq_len)
@@ -144,9 +180,10 @@ def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str,
 
 
 def main() -> None:
-    args, collator = parse(), Collator()
+    args = parse()
+    collator = MaskingCollator(args.tokenizer) if args.bert else Collator()
     torch.manual_seed(args.seed)
-    new = gpt2 if args.gpt2 else llama
+    new = bert if args.bert else gpt2 if args.gpt2 else llama
     if args.images:
         from peer_images import ImageCollator, on_images
 

@@ -25,7 +25,7 @@ from common import (
 LLAMAS = {"base": (8192, 16, 256), "32k": (32000, 16, 256), "long": (8192, 4, 1024)}
 PACKED = ["objective.full_sentences=true", "data.seq_len=256", "train.batch_size=16"]
 OTHERS = {
-    "masked": ["objective=mlm", "model.family=bert", *PACKED],
+    "masked": ["objective=mlm", "model.family=bert", "objective.mask_rate=0.15", *PACKED],
     "t5": ["objective=t5", "model.family=t5", *PACKED],
     "mt": [
         "objective=mt",

@@ -62,6 +62,8 @@ def checked_steps(monkeypatch):
         "train.precision=fp16",
         "model.dropout=0.1 train.activation_checkpointing=true",
         "train.activation_checkpointing=selective",
+        "train.regularization=1.5",
+        "train.sampled_softmax=true model.vocab_size=2000",
         "train.compile=true",
         "train.compile=true data.isolate_documents=true",
     ],

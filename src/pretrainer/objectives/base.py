@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -121,6 +121,11 @@ class Objective(ABC):
     def adapt_tokenizer(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
         """Return the tokenizer as this objective uses it, which is also how it is exported."""
         return tokenizer.with_end_token() if cls.requirements.adds_special_tokens else tokenizer
+
+    @classmethod
+    def options_for_new_model(cls, options: Any) -> Any:
+        """Fill in the `auto` options that differ for a model that is not pretrained."""
+        return options
 
     @classmethod
     def resolve_options(
@@ -233,6 +238,11 @@ class Objective(ABC):
     @abstractmethod
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         """Build one example. Draw all randomness from `rng`, so that resuming is exact."""
+
+    @cached_property
+    def in_training(self) -> Self:
+        """The objective that builds the training examples, if their noise is not validation's."""
+        return self
 
     def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
         """Apply this objective's noise to a pretokenized example that has none yet."""

@@ -25,7 +25,7 @@ def estimate_workload(objective: Objective, source: Source) -> Workload:
     totals = np.zeros(3)
     for number in range(count):
         limit_resident_pages()
-        example = objective.example(
+        example = objective.in_training.example(
             source, number * len(source) // count, np.random.default_rng(number)
         )
         totals += (
@@ -160,7 +160,7 @@ class BatchSampler:
         limit_resident_pages()
         _, seq_len, source, index = self._order(position)
         rng = np.random.default_rng([self.seed, position])
-        return self.cut(seq_len).objective.example(source, index, rng)
+        return self.cut(seq_len).objective.in_training.example(source, index, rng)
 
     def counts(self, micro_batches: Sequence[Arrays]) -> Counter[str]:
         """Return the objective's counts, summed over some micro-batches."""

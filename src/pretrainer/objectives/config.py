@@ -1,6 +1,6 @@
 """The `objective` config section, and the registry of objectives and tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
@@ -11,6 +11,11 @@ from pretrainer.core.registry import Registry
 if TYPE_CHECKING:
     from pretrainer.objectives.base import Objective
 
+# The prefixes of the objectives' options that validation does not use.
+_TRAINING_OPTIONS = (
+    *("label_smoothing", "full_sentences", "packing", "training_mask_rate"),
+    *("crop", "flip", "frequency_mask", "time_mask"),
+)
 TASKS = {
     "classifier": "classifier:Classifier",
     "multi_label": "multi_label:MultiLabel",
@@ -70,6 +75,11 @@ ALIASES = {  # TencentPretrain's names
 class SmoothingOptions(Section):
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The label smoothing. For `dpo`, it is the probability that a preference is wrong."""
+
+
+def validation_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of an objective's options that can change its validation loss."""
+    return {key: x for key, x in options.items() if not key.startswith(_TRAINING_OPTIONS)}
 
 
 class ObjectiveConfig(Section):

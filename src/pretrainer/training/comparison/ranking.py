@@ -7,17 +7,12 @@ from typing import Any
 
 from pretrainer.evaluation.by_source import split_metric
 from pretrainer.evaluation.config import lower_is_better
-from pretrainer.objectives.config import TASKS
+from pretrainer.objectives.config import TASKS, validation_options
 from pretrainer.training.comparison.stored_runs import StoredRun
 from pretrainer.training.report.history import score
 
 # Both validate by the next token's cross-entropy, whatever their options are.
 _LANGUAGE_MODELS = ("lm", "distill")
-# The prefixes of the objectives' options that validation does not use.
-_TRAINING_OPTIONS = (
-    *("label_smoothing", "full_sentences", "packing"),
-    *("crop", "flip", "frequency_mask", "time_mask"),
-)
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ def _options(run: StoredRun) -> dict[str, Any]:
         return {}
     if _objective(run) == "dpo":  # its loss is relative to the model that it began from
         return options | {"reference": run.config["model"]["path"]}
-    return {key: x for key, x in options.items() if not key.startswith(_TRAINING_OPTIONS)}
+    return validation_options(options)
 
 
 def _same_tokens(first: StoredRun, second: StoredRun) -> bool:

@@ -104,6 +104,8 @@ class PreparedData:
         base_labels = self.base.arch.head.labels if self.base else ()
         objective = objective_class(config)
         options = with_embedding_defaults(objective, section.options(), self.base)
+        if not self.base:
+            options = objective.options_for_new_model(options)
         options = objective.resolve_options(options, self.datasets, base_labels)
         if self.teacher:
             options = options.replace(teacher=self.teacher.pinned_name)

@@ -56,6 +56,12 @@ def _print_recipe(run: ResolvedRun) -> None:
         notice("  model.bigram_init: the model starts from the text's bigram counts")
     if run.config.train.sampled_softmax is True:
         notice("  train.sampled_softmax: the training loss is an estimate; validation is exact")
+    options = run.config.objective.options().model_dump()
+    if options.get("training_mask_rate", "auto") not in ("auto", options.get("mask_rate")):
+        notice(
+            f"  objective.training_mask_rate: training masks {options['training_mask_rate']:.0%} "
+            f"of the tokens, and validation {options['mask_rate']:.0%}"
+        )
     if strength := run.arch.regularization:
         notice(
             f"  train.regularization={strength:g}: dropout and noise for many epochs, which raise "

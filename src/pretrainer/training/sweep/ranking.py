@@ -9,20 +9,19 @@ from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import value_digest
 from pretrainer.evaluation.by_source import split_metric
-from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.config import OBJECTIVES, validation_options
 from pretrainer.training.callbacks.base import Callback, RunContext
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData
 
 BITS = "bits_per_byte"
 AFTER_EXPORT = ("wer", "cer")  # a speech model gets these metrics only at its end
-TRAINING_ONLY = {"label_smoothing", "full_sentences"}  # options that validation ignores
 
 
 def loss_conditions(config: Config, data: PreparedData) -> dict[str, Any]:
     """Return what gives a run's validation loss its meaning, by the names that users know."""
     objective = OBJECTIVES[config.objective.name]
-    options = config.objective.options().model_dump(mode="json", exclude=TRAINING_ONLY)
+    options = validation_options(config.objective.options().model_dump(mode="json"))
     conditions = {"objective": config.objective.name}
     conditions |= {f"objective.{name}": value for name, value in options.items()}
     if objective.decoder or not objective.is_task:  # other tasks have a loss for each record
