@@ -43,6 +43,11 @@ def test_a_large_gpu_multiplies_thousands_of_rows_and_a_small_one_fewer(vocab_si
     assert 4 * vocab_size * gpu_matmul_rows(vocab_size, 2, 8 * GIB) < 0.4 * GIB
 
 
+def test_a_cpu_takes_more_rows_in_16_bits_while_their_logits_are_smaller_than_the_gradient():
+    assert loss.cpu_matmul_rows(49152, 576, 4) == 256
+    assert loss.cpu_matmul_rows(49152, 576, 2) == 1024
+
+
 @pytest.mark.parametrize("mode", ["eager", "compiled", "compiled, any rows"])
 @pytest.mark.parametrize(("cap", "smoothing"), [(None, 0.0), (5.0, 0.1)])
 @pytest.mark.parametrize("padding", [0, 3])

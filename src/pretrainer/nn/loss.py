@@ -140,6 +140,18 @@ def chunk_rows(weight: Tensor) -> int:
     return max(MIN_ROWS, _floor_power_of_two(limit // len(weight)))
 
 
+def cpu_matmul_rows(vocab_size: int, hidden_size: int, itemsize: int) -> int:
+    """Return the most rows whose logits a CPU computes in one matmul.
+
+    A 16-bit matmul cannot add to the weight's fp32 gradient, which then takes further passes over
+    it. So its logits may be as large as that gradient.
+    """
+    rows = CHUNK_LOGITS["cpu"] // vocab_size
+    if itemsize == 2:
+        rows = max(rows, 2 * hidden_size)
+    return max(MIN_ROWS, _floor_power_of_two(rows))
+
+
 def gpu_matmul_rows(vocab_size: int, itemsize: int, memory: float) -> int:
     """Return the most rows whose logits a GPU with `memory` bytes computes in one matmul."""
     fitting = MATMUL_MEMORY_FRACTION * memory / (2 * itemsize * vocab_size)
@@ -149,7 +161,7 @@ def gpu_matmul_rows(vocab_size: int, itemsize: int, memory: float) -> int:
 def matmul_rows(weight: Tensor, dtype: torch.dtype) -> int:
     """Return the number of rows whose logits are computed in one matmul, in training."""
     if weight.device.type == "cpu":
-        return chunk_rows(weight)
+        return cpu_matmul_rows(weight.shape[0], weight.shape[1], dtype.itemsize)
     return gpu_matmul_rows(len(weight), dtype.itemsize, total_memory(weight.device))
 
 
