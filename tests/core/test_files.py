@@ -59,6 +59,15 @@ def test_progress_in_a_log_file_is_a_few_plain_lines(capsys):
     assert capsys.readouterr().err == "Work 100%  detail\n"
 
 
+def test_the_remaining_time_leaves_out_a_slow_start(capsys, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("pretrainer.core.console.time.monotonic", lambda: now[0])
+    with Progress("Work", 100) as progress:
+        for now[0], done in [(60, 1), (70, 11)]:
+            progress.update(done, milestone=True)
+    assert capsys.readouterr().err == "Work 1%\nWork 11%  1:29 left\n"
+
+
 def test_an_installed_package_adds_to_a_registry(tmp_path, monkeypatch):
     (tmp_path / "plug-1.dist-info").mkdir()
     (tmp_path / "plug-1.dist-info" / "METADATA").write_text("Name: plug\nVersion: 1\n")

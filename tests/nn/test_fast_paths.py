@@ -60,6 +60,23 @@ def test_each_fast_path_matches_plain_pytorch(family, path):
     assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]))
 
 
+@pytest.mark.parametrize("family", ["llama", "nanochat", "bert"])  # with a logit cap, and a bias
+@torch.no_grad()
+def test_validation_with_the_c_kernels_matches_plain_pytorch(family):
+    if not linear.matmul_backend_available("native"):
+        pytest.skip("this machine has no kernels in C")
+    model = random_model(family, LENGTH).eval()
+    tokens = torch.randint(96, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+    (all_logits,) = model({"inputs": tokens}, returns="logits").values()
+    labels = torch.where(tokens % 2 == 0, all_logits.argmax(-1), tokens)
+    labels[0, 5:60] = IGNORE
+    model.set_kernels(Kernels(**PATHS["native"]))
+    (score,) = model({"inputs": tokens, "labels": labels}).values()
+    expected = torch.nn.functional.cross_entropy(all_logits.mT, labels, reduction="sum")
+    assert score.loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert score.correct == (all_logits.argmax(-1) == labels).sum() > 0
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("family", ["llama", *thorough("bert", "nanochat", "gpt2", "t5")])
 def test_compiled_models_match_plain_pytorch(family):

@@ -139,7 +139,9 @@ class Progress:
         self._title = escape_controls(without_secrets(title))
         self._total = max(total, 1)
         self._initial = done
-        self._started = self._last_line = time.monotonic()
+        self._last_line = time.monotonic()
+        # The time and the progress of the first update. What came before it includes start-up.
+        self._first: tuple[float, float] | None = None
         self._bar: Any = None
 
     def __enter__(self) -> Self:
@@ -178,11 +180,12 @@ class Progress:
     def update(self, done: float, detail: str = "", *, milestone: bool = False) -> None:
         """Report progress. With no bar, log every `LINE_INTERVAL` seconds and at a `milestone`."""
         now = time.monotonic()
+        first_time, first_done = self._first = self._first or (now, done)
         if not (self._bar or milestone or now - self._last_line >= LINE_INTERVAL):
             return
         parts = [f"{min(done / self._total, 1):.0%}", detail]
-        if self._initial < done < self._total < math.inf:
-            left = (now - self._started) * (self._total - done) / (done - self._initial)
+        if first_done < done < self._total < math.inf:
+            left = (now - first_time) * (self._total - done) / (done - first_done)
             parts.append(f"{duration(left)} left")
         line = "  ".join(filter(None, parts))
         if self._bar:

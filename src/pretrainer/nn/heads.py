@@ -16,7 +16,7 @@ from pretrainer.nn.distillation_loss import (
     distillation_score,
 )
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.kernels import KernelModule
+from pretrainer.nn.kernels import KernelModule, c_cross_entropy, use_c_kernel
 from pretrainer.nn.linear import Linear, linear, matmul_dtype
 from pretrainer.nn.loss import (
     ChunkedCrossEntropy,
@@ -139,11 +139,24 @@ class VocabularyHead(KernelModule):
             )
         size = chunk_rows(self.weight) if chunked else max(1, len(hidden))
         weight = self.weight.to(matmul_dtype(hidden))  # autocast would cast it for each chunk
+        in_c = chunked and use_c_kernel(self.kernels, weight)
+        score = self._score_chunk_in_c if in_c else self._score_chunk
         scores = [
-            cross_entropy_score(self._logits_from(rows, weight), targets, smoothing)
+            score(rows, weight, targets, smoothing)
             for rows, targets in zip(hidden.split(size), labels.split(size), strict=True)
         ]
         return Score(*(torch.stack(sums).sum() for sums in zip(*scores, strict=True)))
+
+    def _score_chunk(self, rows: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Score:
+        return cross_entropy_score(self._logits_from(rows, weight), labels, smoothing)
+
+    def _score_chunk_in_c(
+        self, rows: Tensor, weight: Tensor, labels: Tensor, smoothing: float
+    ) -> Score:
+        """Score without autograd. The kernel's gradient is unused, and yet it is much faster."""
+        logits = linear(rows, weight, None, self.kernels.matmul)
+        loss, correct, _ = c_cross_entropy(logits, self.bias, labels, self.logit_cap, smoothing)
+        return Score(loss, correct)
 
 
 class ClassHead(nn.Module):

@@ -14,10 +14,10 @@ from pretrainer.models.costs import count_block_parameters
 from pretrainer.nn.config import MAX_REGULARIZATION
 from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.training.config import Config
-from pretrainer.training.planning.scaling_rules import AUTO_SIZES
+from pretrainer.training.planning.scaling_rules import AUTO_SIZES, MAX_SHORT_RUN_TOKENS
 
 MAX_SHORT_EPOCHS = 2
-MIN_COUNTED_TOKENS, MAX_TOKENS_AFTER_COUNTING = 100_000, 10_000_000
+MIN_COUNTED_TOKENS = 100_000
 MAX_SAMPLED_VOCAB_SIZE = 2**15  # most tokens of a larger one are too rare to be worth sampling
 MIN_SAMPLED_VOCAB_SIZE = 2**12
 SAMPLED_BATCH_FACTOR = 1.4  # a cheaper head leaves the optimizer a larger share of a step
@@ -123,7 +123,7 @@ def bigram_init_pays(
     return (
         _can_start_from_bigrams(config, arch)
         and corpus_tokens >= max(run_tokens / MAX_SHORT_EPOCHS, MIN_COUNTED_TOKENS)
-        and run_tokens <= MAX_TOKENS_AFTER_COUNTING
+        and run_tokens <= MAX_SHORT_RUN_TOKENS
     )
 
 

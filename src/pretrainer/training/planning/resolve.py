@@ -220,7 +220,8 @@ def _resolve_validation(
     elif every == "auto":
         every = max(10, math.ceil(steps / VALIDATIONS_PER_RUN))
     trained_tokens = (every or 0) * int(batch_size * examples.work.tokens)  # between validations
-    tokens = max(4096, trained_tokens // 10)
+    # Validation computes all logits, so beside a sampled softmax each of its tokens costs more.
+    tokens = max(4096, trained_tokens // (20 if config.train.sampled_softmax is True else 10))
     if keep_best or validation.patience is not None or objective.requirements.is_contrastive:
         tokens = max(tokens, round(MIN_COMPARED_EXAMPLES * examples.work.tokens))
     return ValidationSettings(

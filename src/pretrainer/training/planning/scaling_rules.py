@@ -21,6 +21,7 @@ AUTO_SIZES = [
 ]
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
 NOMINAL_TOKENS_PER_MINUTE = {"cpu": 1e6, "mps": 1e6, "cuda": 3e7}
+MAX_SHORT_RUN_TOKENS = 10_000_000
 SCHEDULES_WITH_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
 LR_FLOORS = {"tri_stage": 0.05}
 # By `model.trainable`. When few of a pretrained model's weights train, each must move further.
@@ -70,7 +71,9 @@ def is_short_lm_run(config: Config, corpus_bytes: float) -> bool:
         return False
     if config.train.sampled_softmax is False or config.model.bigram_init is False or config.stages:
         return False
-    return nominal_tokens(config) <= min(corpus_bytes / 4, 1e7)
+    if config.model.tie_embeddings is True or value_or(config.train.regularization, 0):
+        return False  # tied embeddings cannot hold a bigram model
+    return nominal_tokens(config) <= min(corpus_bytes / 4, MAX_SHORT_RUN_TOKENS)
 
 
 def max_vocab_size(config: Config, corpus_bytes: float = math.inf) -> int:
