@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pretrainer.checkpoint.store import read_run_json
+from pretrainer.training.planning import lm_recipe
 
 from support import (
     assert_same_run,
@@ -87,6 +88,20 @@ def test_embeddings_decay_by_the_base_learning_rate(corpus):
         train(corpus, f"run-{decay}", *keys, f"optim.embedding_decay={decay}")
     kept, decayed = (final_weights(Path(f"run-{x}"))["model.embed_tokens.weight"] for x in (0, 3))
     torch.testing.assert_close(decayed[-1], (1 - 0.01 * 3) * kept[-1])
+
+
+def test_a_decay_that_would_erase_the_embeddings_is_refused(corpus):
+    args = train_args(corpus, "run", "optim.lr=0.01", "optim.embedding_decay=1000")
+    assert "would erase the embeddings" in refused(*args)
+
+
+def test_extending_a_run_to_many_more_epochs_gets_a_warning(corpus, monkeypatch):
+    monkeypatch.setattr(lm_recipe, "MIN_REGULARIZED_TOKENS", 0)
+    args = train_args(corpus, "run", "train.extend=true")
+    train(corpus, "run", "train.steps=2")
+    assert "memorise" not in command(*args, "train.steps=3").err
+    extended = command(*args, "train.steps=100000", "train.stop_at=4")
+    assert "train.extend keeps train.regularization=0, but" in extended.err
 
 
 @pytest.mark.parametrize("base", ["base", "base/checkpoints/step-1"])

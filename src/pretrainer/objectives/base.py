@@ -244,6 +244,10 @@ class Objective(ABC):
         """The objective that builds the training examples, if their noise is not validation's."""
         return self
 
+    def training_note(self) -> str | None:
+        """Return a line that tells the user how `in_training` differs, if it does."""
+        return None
+
     def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
         """Apply this objective's noise to a pretokenized example that has none yet."""
         return example

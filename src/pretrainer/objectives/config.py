@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # The prefixes of the objectives' options that validation does not use.
 _TRAINING_OPTIONS = (
-    *("label_smoothing", "full_sentences", "packing", "training_mask_rate"),
+    *("label_smoothing", "full_sentences", "packing"),
     *("crop", "flip", "frequency_mask", "time_mask"),
 )
 TASKS = {
@@ -79,7 +79,10 @@ class SmoothingOptions(Section):
 
 def validation_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of an objective's options that can change its validation loss."""
-    return {key: x for key, x in options.items() if not key.startswith(_TRAINING_OPTIONS)}
+    used = {key: x for key, x in options.items() if not key.startswith(_TRAINING_OPTIONS)}
+    if isinstance(used.get("mask_rate"), list):  # the rates of training and of validation
+        used["mask_rate"] = used["mask_rate"][1]
+    return used
 
 
 class ObjectiveConfig(Section):

@@ -9,7 +9,7 @@ from pretrainer.core.console import warn
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective
-from pretrainer.objectives.common.masking import Masker
+from pretrainer.objectives.common.masking import Masker, SelectionOptions
 from pretrainer.tokenization.word_boundaries import chinese_segmenter
 
 
@@ -22,7 +22,9 @@ class MaskedLMObjective(Objective):
 
     @cached_property
     def masker(self) -> Masker:
-        options = self.options
+        return self._build_masker(self.options)
+
+    def _build_masker(self, options: SelectionOptions) -> Masker:
         if options.whole_word_masking and options.span_masking:
             warn("objective.span_masking is unused, since whole_word_masking wins.")
         return Masker(self.tokenizer, options)

@@ -100,6 +100,8 @@ def preview(config: Config, count: int) -> dict[str, Any]:
         sampler.follow(timeline)
     objective = sampler.objective
     data.check(objective)
+    if note := objective.training_note():
+        notice(f"{note}.")
     multimodal = None
     if schema_of(objective.layout).is_media:
         multimodal = cast(MultimodalObjective, objective)

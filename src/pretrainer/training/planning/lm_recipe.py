@@ -7,6 +7,7 @@ import math
 from typing import Any, cast
 
 from pretrainer.core.config import value_or
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.models import init_bigrams
 from pretrainer.models.architecture import Architecture
@@ -77,9 +78,12 @@ def _can_sample(config: Config, arch: Architecture) -> bool:
 
 def check_recipe(config: Config, arch: Architecture) -> None:
     """Refuse a technique that the user asks for, if it does not suit the run."""
+    asked = [key for key, value in recipe_settings(config).items() if value]
+    if asked and config.objective.name != "lm":
+        raise UserError(f"{asked[0]} needs objective=lm, not {config.objective.name}. Remove it.")
     if config.model.bigram_init is True and not _can_start_from_bigrams(config, arch):
         raise UserError(
-            "model.bigram_init needs objective=lm and a new model like the default qwen3, with "
+            "model.bigram_init needs a new model like the default qwen3, with "
             "init=zero_output, an untied head and heads of width 16 or more. Set "
             "model.bigram_init=false."
         )
@@ -90,7 +94,7 @@ def check_recipe(config: Config, arch: Architecture) -> None:
         )
     if config.train.regularization not in ("auto", 0) and not _can_regularize(config, arch):
         raise UserError(
-            "train.regularization needs objective=lm and a new qwen3 with init=zero_output and "
+            "train.regularization needs a new qwen3 with init=zero_output and "
             "heads of width 16 or more. Set train.regularization=0. Any model can be regularised "
             "with model.dropout and optim.weight_decay."
         )
@@ -112,6 +116,23 @@ def regularization(arch: Architecture, run_tokens: float, corpus_tokens: float) 
     doublings = math.log2(run_tokens / corpus_tokens / PLAIN_EPOCHS)
     strength = 0.24 * doublings * (count_block_parameters(arch) / corpus_tokens) ** 0.25
     return round(min(max(strength, 0.1), MAX_REGULARIZATION), 2)
+
+
+def warn_if_extended_too_far(
+    requested: Config, arch: Architecture, run_tokens: float, corpus_tokens: float
+) -> None:
+    """Warn if a new run of this length would be regularised much more than the extended one is."""
+    if not may_regularize(requested, arch, corpus_tokens):
+        return
+    if not needs_regularization(run_tokens, corpus_tokens):
+        return
+    needed = regularization(arch, run_tokens, corpus_tokens)
+    if needed > 1.25 * arch.regularization + 0.1:
+        warn(
+            f"train.extend keeps train.regularization={arch.regularization:g}, but "
+            f"{run_tokens / corpus_tokens:.0f} epochs need about {needed:g}, so the model may "
+            "memorise its text and get worse. A new run with the whole budget would do better."
+        )
 
 
 def bigram_init_pays(

@@ -22,7 +22,7 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import BUDGETS, Config, TrainConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import kernel_choice, sizing, speed, stages
+from pretrainer.training.planning import kernel_choice, lm_recipe, sizing, speed, stages
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats, measure_data
 from pretrainer.training.planning.hardware import (
     Hardware,
@@ -76,6 +76,12 @@ def resolve_run(
         if not manifest.same_budget(config):
             state = TrainerState.read(previous.checkpoint)
             plan = _extend(plan, config.train, data, manifest, state)
+            lm_recipe.warn_if_extended_too_far(
+                Config.parse(manifest.requested),
+                arch,
+                plan.timeline.tokens(plan.config.train.steps or 0),
+                sampler.num_examples * sampler.workload.tokens,
+            )
     examples = ExampleStats.from_sampler(sampler)
     sampler.follow(plan.timeline)
 

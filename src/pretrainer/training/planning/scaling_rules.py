@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from pretrainer.core.config import value_or
+from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.costs import count_block_parameters
@@ -169,6 +170,11 @@ def auto_optim(
     name = value_or(config.name, "adamw" if pretrained else "muon")
     schedule = value_or(config.schedule, "wsd")
     lr = value_or(config.lr, _auto_lr(name, arch, steps, pretrained_lr_factor, is_task))
+    if lr * value_or(config.embedding_decay, 0) >= 1:
+        raise UserError(
+            f"optim.embedding_decay: at a learning rate of {lr:g}, each step would erase the "
+            f"embeddings. Set it far below {1 / lr:.3g}, such as to 1."
+        )
     # With zero-initialised output projections and QK-norm, Muon needs no warm-up.
     stable_without_warmup = (
         schedule not in SCHEDULES_WITH_WARMUP

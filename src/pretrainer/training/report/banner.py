@@ -51,17 +51,13 @@ def _print_model(arch: Architecture, size: int) -> None:
         notice(f"  transformers has no class for {reason}, so only Pretrainer will load the model.")
 
 
-def _print_recipe(run: ResolvedRun) -> None:
+def _print_recipe(run: ResolvedRun, sampler: BatchSampler) -> None:
     if run.config.model.bigram_init is True:
         notice("  model.bigram_init: the model starts from the text's bigram counts")
     if run.config.train.sampled_softmax is True:
         notice("  train.sampled_softmax: the training loss is an estimate; validation is exact")
-    options = run.config.objective.options().model_dump()
-    if options.get("training_mask_rate", "auto") not in ("auto", options.get("mask_rate")):
-        notice(
-            f"  objective.training_mask_rate: training masks {options['training_mask_rate']:.0%} "
-            f"of the tokens, and validation {options['mask_rate']:.0%}"
-        )
+    if note := sampler.objective.training_note():
+        notice(f"  {note}")
     if strength := run.arch.regularization:
         notice(
             f"  train.regularization={strength:g}: dropout and noise for many epochs, which raise "
@@ -165,7 +161,7 @@ def print_banner(
         f"({quantity(run.tokens)} tokens, {np.average(epochs, weights=sizes):.2f} epochs), "
         f"{run.optim.name} at {run.optim.lr:g}, {run.optim.schedule} schedule"
     )
-    _print_recipe(run)
+    _print_recipe(run, sampler)
     if len(spans) > 1:
         for (phase, steps), usage in zip(spans, usages, strict=True):
             _print_stage(phase, steps, usage, sampler, names)

@@ -83,8 +83,8 @@ class DatasetSpec:
         keys = {x: getattr(settings, x) for x in _OPTIONS if x in accepted and x not in unused}
         if "label_smoothing" in accepted:
             keys["label_smoothing"] = settings.label_smoothing or 0.0
-        if "training_mask_rate" in accepted:
-            keys["training_mask_rate"] = 0.15  # TencentPretrain has no flag for it
+        if name == "mlm":
+            keys["mask_rate"] = 0.15  # TencentPretrain has no flag for it
         if "labels_num" in accepted and settings.labels_num:
             keys["labels_num"] = settings.labels_num
         if "target_len" in accepted:
