@@ -63,8 +63,9 @@ def assert_still_has(actual, stored):
     assert {key: actual.get(key) for key in stored} == stored | rounded
 
 
-def with_data_version(line, release):
-    """Add the release's `data.version` to a command that has no stored run to read it from."""
+def with_upgrade_steps(line, release):
+    """Add the keys that the changelog names to a command that has no stored run to give them."""
+    line = line.replace("preview objective=mlm", "preview objective=mlm objective.mask_rate=0.15")
     starts = r"^(preview|train converted)"
     return re.sub(starts, r"\1 data.version=1", line) if release == "0.1.0" else line
 
@@ -75,7 +76,7 @@ def test_commands_on_the_samples_give_their_recorded_results(copy_of, release, g
     copy_of(release, with_cache=group == "prepared")
     prepared = set(Path("cache").glob("*/*/manifest.json"))
     for line, stored in RELEASES[release]["commands"][group].items():
-        assert_still_has(outcome(with_data_version(line, release), list(stored)), stored)
+        assert_still_has(outcome(with_upgrade_steps(line, release), list(stored)), stored)
     if group == "prepared":
         again = set(Path("cache").glob("*/*/manifest.json")) - prepared
         # A media index is keyed by the location of its files, so a moved copy builds a new one.
