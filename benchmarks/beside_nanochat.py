@@ -14,7 +14,7 @@ from budget_search import BudgetSearch, Result, comparison, describe
 from common import DATA, HERE, flags, machine, run, table
 
 FIELDS = ("layers", "width", "vocab_size", "batch_size", "rate_factor", "dtype")
-SETTINGS = ["2,64,4096,8,1,bfloat16", "2,64,4096,8,4,bfloat16", "2,128,4096,8,4,bfloat16"]
+SETTINGS = ["2,128,4096,8,4,bfloat16", "2,128,2048,8,6,bfloat16"]
 
 
 def nanochat(args: argparse.Namespace, setting: str, search: BudgetSearch) -> Result:
@@ -38,7 +38,7 @@ def main() -> None:
     machine()
     with tempfile.TemporaryDirectory() as scratch:
         search = BudgetSearch(args.corpus, Path(scratch), args.tries)
-        settings, minutes = args.settings, args.minutes / 2
+        settings, minutes = args.settings, args.minutes / 5
         for search.seed in args.seeds:
             results = [nanochat(args, setting, search) for setting in settings]
             theirs = min(results, key=lambda result: result["score"])

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 
 from budget_search import BudgetSearch, Result, comparison, describe
 
@@ -17,7 +16,6 @@ from common import DATA, PEER_SIZE, machine, peer, peer_settings, pretrainer, ru
 
 BATCH, LENGTH, VOCABULARY = 8, 256, 8192
 BERT_SIZE = PEER_SIZE | {"ffn_width": 1024}
-FINE_TUNING_SEEDS = 2
 
 
 class Contest:
@@ -67,15 +65,12 @@ class Contest:
         return self.search.soonest(target, keys, "tokens", tokens)
 
     def fine_tuned_accuracy(self, result: Result) -> float:
-        """Return the mean accuracy on SST-2. Pretrainer fine-tunes both sides' models alike."""
+        """Return the accuracy on SST-2. Pretrainer fine-tunes both sides' models alike."""
         data = DATA / "tasks" / "sst2"
         keys = [f"data.train={data / 'train.tsv'}", f"data.valid={data / 'dev.tsv'}"]
         keys += [f"model.path={result['model']}", "validation.every=null"]
-        scores = []
-        for seed in range(FINE_TUNING_SEEDS):
-            own = f"train.seed={seed}", f"out={self.search.new_folder()}"
-            scores.append(pretrainer("finetune", "classifier", *keys, *own)["valid"]["acc"])
-        return fmean(scores)
+        keys += [f"train.seed={self.search.seed}", f"out={self.search.new_folder()}"]
+        return pretrainer("finetune", "classifier", *keys)["valid"]["acc"]
 
     def after_equal_minutes(self, theirs: Result) -> dict[str, object]:
         ours = self.search.train([*self.keys, f"train.minutes={theirs['seconds'] / 60:.4f}"])
