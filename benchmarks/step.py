@@ -107,6 +107,8 @@ def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch:
             continue
         own = [f"out={scratch / name / compiled}", f"train.compile={compiled}"]
         commands[label] = [HERE / "ours.py", "train", *keys, *own]
+    commands = {x: words for x, words in commands.items() if not any(y in x for y in args.without)}
+    peers = [label for label in peers if label in commands]
     results = take_turns(commands)
     fastest = max((results[label] for label in peers), key=lambda r: r["tokens_per_second"])
     peak_speed = max(facts["flops"].values()) / results["Pretrainer"]["flops_per_token"]
@@ -117,7 +119,7 @@ def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch:
             "vs fastest": f"{result['tokens_per_second'] / fastest['tokens_per_second']:.2f}",
             "of peak": f"{result['tokens_per_second'] / peak_speed:.0%}",
             "peak MB": f"{result['peak_mb']:,.0f}",
-            "vs default": f"{result['peak_mb'] / results[peers[0]]['peak_mb']:.0%}",
+            "vs first": f"{result['peak_mb'] / results[peers[0]]['peak_mb']:.0%}",
             "start-up s": f"{result['startup_seconds']:.0f}",
         }
         | (_per_example(result, work) if name in IMAGES else {})
@@ -133,6 +135,9 @@ def main() -> None:
     names = [*LLAMAS, *OTHERS, "continued", *IMAGES]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument(
+        "--without", nargs="+", default=[], help="to save memory, skip the settings with this text"
+    )
     args = parser.parse_args()
     facts = machine()
     with tempfile.TemporaryDirectory() as scratch:
