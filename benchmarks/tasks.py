@@ -87,6 +87,7 @@ def chain(data: Path, minutes: float) -> list[dict[str, object]]:
     pretrainer(
         "train",
         "objective=mlm",
+        "objective.mask_rate=0.15",
         f"data.train=[{', '.join(texts)}]",
         "data.seq_len=64",
         *size,
