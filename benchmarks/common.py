@@ -20,6 +20,7 @@ UNTIMED_STEPS = 2
 # For comparisons in which both sides must do the same work, or learn in the same way.
 PLAIN_RECIPE = ["model.bigram_init=false", "train.sampled_softmax=false", "train.regularization=0"]
 PEER_SIZE = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 768}
+UNGATED_SIZE = PEER_SIZE | {"ffn_width": 1024}  # for a feed-forward layer without a gate
 
 
 def wait_for_turn() -> None:

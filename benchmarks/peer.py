@@ -122,14 +122,21 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def model_sizes(args: argparse.Namespace) -> dict[str, int]:
+    """Return the sizes under the names that the configs of Llama and BERT share."""
+    return {
+        "vocab_size": args.vocab_size,
+        "num_hidden_layers": args.layers,
+        "hidden_size": args.width,
+        "num_attention_heads": args.heads,
+        "intermediate_size": args.ffn_width,
+        "max_position_embeddings": args.seq_len,
+    }
+
+
 def llama(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     config = LlamaConfig(
-        vocab_size=args.vocab_size,
-        num_hidden_layers=args.layers,
-        hidden_size=args.width,
-        num_attention_heads=args.heads,
-        intermediate_size=args.ffn_width,
-        max_position_embeddings=args.seq_len,
+        **model_sizes(args),
         tie_word_embeddings=False,
         use_cache=False,
     )
@@ -146,12 +153,7 @@ def gpt2(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
 def bert(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     config = BertConfig(
-        vocab_size=args.vocab_size,
-        num_hidden_layers=args.layers,
-        hidden_size=args.width,
-        num_attention_heads=args.heads,
-        intermediate_size=args.ffn_width,
-        max_position_embeddings=args.seq_len,
+        **model_sizes(args),
         hidden_dropout_prob=0.0,
         attention_probs_dropout_prob=0.0,
         pad_token_id=tokenizer.pad_token_id,

@@ -12,17 +12,27 @@ from pathlib import Path
 
 from budget_search import BudgetSearch, Result, comparison, describe
 
-from common import DATA, PEER_SIZE, machine, peer, peer_settings, pretrainer, run, table, take_turns
+from common import (
+    DATA,
+    PEER_SIZE,
+    UNGATED_SIZE,
+    machine,
+    peer,
+    peer_settings,
+    pretrainer,
+    run,
+    table,
+    take_turns,
+)
 
 BATCH, LENGTH, VOCABULARY = 8, 256, 8192
-BERT_SIZE = PEER_SIZE | {"ffn_width": 1024}
 
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.is_masked = args, args.objective == "mlm"
         self.search = BudgetSearch(args.corpus, scratch, args.tries, args.seeds[0])
-        self.size = BERT_SIZE if self.is_masked else PEER_SIZE
+        self.size = UNGATED_SIZE if self.is_masked else PEER_SIZE
         self.tokenizer = scratch / "tokenizer"
         self.keys = [f"objective={args.objective}"]
         if self.is_masked:  # its loss is for each token, so both sides need the same ones

@@ -13,6 +13,7 @@ from common import (
     DATA,
     HERE,
     PEER_SIZE,
+    UNGATED_SIZE,
     machine,
     peer,
     peer_settings,
@@ -62,7 +63,7 @@ def continued(name: str, args: argparse.Namespace, _: Path) -> tuple[list[str], 
 def other(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
     """The peer gets the config and the examples of a run of ours."""
     keys = [f"data.train={args.pairs if name == 'mt' else args.corpus}", *OTHERS[name]]
-    keys += [f"model.{key}={value}" for key, value in (PEER_SIZE | {"ffn_width": 1024}).items()]
+    keys += [f"model.{key}={value}" for key, value in UNGATED_SIZE.items()]
     keys += ["tokenizer.vocab_size=8192", "model.dropout=0"]
     model = pretrainer("train", *keys, "train.steps=1", f"out={folder / 'first'}")["model"]
     batch_size, examples = int(OTHERS[name][-1].partition("=")[2]), folder / "examples.json"
@@ -75,7 +76,7 @@ def on_images(name: str, _: argparse.Namespace, folder: Path) -> tuple[list[str]
     """The peer gets the config and the processor of a run of ours, and the same file."""
     file = DATA / "images" / IMAGES[name] / "train.parquet"
     keys = [f"objective={name}", f"data.train={file}", "train.batch_size=64"]
-    keys += [f"model.{key}={value}" for key, value in (PEER_SIZE | {"ffn_width": 1024}).items()]
+    keys += [f"model.{key}={value}" for key, value in UNGATED_SIZE.items()]
     model = pretrainer("train", *keys, "train.steps=1", f"out={folder / 'first'}")["model"]
     return keys, {"like": model, "images": file, "batch_size": 64}
 

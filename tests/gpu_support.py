@@ -22,6 +22,7 @@ from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.gradient_sync import DdpSync
 
 from every_run import NAMES
+from support import train
 
 
 def _find_device():
@@ -56,6 +57,12 @@ def _with_its_packages(name):
 
 
 each_objective = pytest.mark.parametrize("name", [_with_its_packages(name) for name in NAMES])
+
+
+def train_straight_and_resumed(corpus, *args):
+    train(corpus, "straight", *args)
+    train(corpus, "resumed", *args, "train.stop_at=5")
+    assert train(corpus, "resumed", *args)["resumed_from"] == 5
 
 
 def command_in_rank(args, *_):

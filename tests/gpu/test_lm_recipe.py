@@ -11,6 +11,7 @@ from gpu_support import (
     eager_and_compiled,
     needs_cuda,
     needs_gpu,
+    train_straight_and_resumed,
 )
 from support import assert_same_run, losses, train
 
@@ -35,7 +36,5 @@ def test_a_run_follows_the_cpu(technique, compiled, corpus):
 def test_a_resume_is_exact_with_cuda_graphs(technique, compiled, corpus):
     args = [*SMALL_RUN, *technique.split(), ON_DEVICE, "train.precision=bf16"]
     args += ["train.deterministic=true", "train.cuda_graphs=true", f"train.compile={compiled}"]
-    train(corpus, "straight", *args)
-    train(corpus, "resumed", *args, "train.stop_at=5")
-    assert train(corpus, "resumed", *args)["resumed_from"] == 5
+    train_straight_and_resumed(corpus, *args)
     assert_same_run(Path("resumed"), Path("straight"))

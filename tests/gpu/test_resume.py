@@ -11,16 +11,11 @@ from gpu_support import (
     eager_and_compiled,
     needs_cuda,
     needs_gpu,
+    train_straight_and_resumed,
 )
 from support import assert_same_run, losses, train
 
 pytestmark = [*needs_gpu, needs_cuda]
-
-
-def train_straight_and_resumed(corpus, *args):
-    train(corpus, "straight", *args)
-    train(corpus, "resumed", *args, "train.stop_at=5")
-    assert train(corpus, "resumed", *args)["resumed_from"] == 5
 
 
 @pytest.mark.parametrize(
