@@ -5,6 +5,7 @@ One set of processes checks many layouts, which is far cheaper than a training r
 
 import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn import block, vocab_parallel
 from pretrainer.nn import loss as nn_loss
 from pretrainer.nn.config import IGNORE, Kernels, Lora
+from pretrainer.nn.moe.layer import MixtureOfExperts
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel import shared_memory
 from pretrainer.parallel.comm import Comm
@@ -33,6 +35,7 @@ from pretrainer.parallel.process_group import process_group
 from pretrainer.parallel.shard_spec import slices
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training.step.forward_backward import ForwardBackward, StepInput
+from pretrainer.training.step.load_balancing import finish_balancing
 
 from support import arch_of, randomized
 
@@ -53,6 +56,7 @@ class Case:
     rows: int = ROWS
     lora: bool = False
     precision: str = "fp32"
+    starved: bool = False  # no token goes to the first half of the experts
 
 
 class Smoothed(LanguageModeling):
@@ -113,6 +117,28 @@ def make_examples(case, step):
     return examples
 
 
+def prepare_experts(case, model):
+    """Give each layer uneven loads from an earlier step, so that balancing has a gradient."""
+    for layer in model.modules():
+        if isinstance(layer, MixtureOfExperts):
+            count = len(layer.load)
+            layer.load.copy_(torch.linspace(0.2, 1.8, count))
+            if case.starved:
+                penalty = 50 * (torch.arange(count) < count // 2)
+                layer.router.register_forward_hook(lambda _, __, logits, x=penalty: logits - x)
+
+
+def whole_step(model, objective, batch, counts):
+    """Take a step's gradient in one pass. Return the objective's sums, and any expert metrics."""
+    balancer = model.balancer
+    with balancer.measuring() if balancer else nullcontext():
+        sums = objective.loss(model, batch)
+        aux_loss = balancer.take_loss() / counts["tokens"] if balancer else 0
+    (sums["loss"] / counts["loss"] + aux_loss).backward()
+    whole = ParallelModel(model, Mesh(CPU))
+    return sums, finish_balancing(whole, counts["tokens"], speed=torch.ones(()))
+
+
 def check(case, comm):
     settings = {"heads": 4, "dropout": 0} | case.settings
     layers = 4 if case.dims.pp > 1 else 2
@@ -127,6 +153,8 @@ def check(case, comm):
     parallel.model.train().set_kernels(case.kernels)
     parallel.configure_fsdp(case.keep_gathered, case.defer_reduce)
     parallel.fill(lambda name, spec: reference.get_parameter(name)[slices(spec.box)])
+    for model in (reference, parallel.model):
+        prepare_experts(case, model)
     objective = OBJECTIVES[case.loss](LanguageModeling.Options(), Processor(), LENGTH, DataConfig())
     run = SimpleNamespace(
         dims=case.dims,
@@ -142,8 +170,7 @@ def check(case, comm):
         examples = make_examples(case, step)
         whole = collate(examples)
         counts = objective.counts(whole)
-        expected = objective.loss(reference, to_device(whole, CPU))
-        (expected["loss"] / counts["loss"]).backward()
+        expected, expert_metrics = whole_step(reference, objective, to_device(whole, CPU), counts)
 
         own = examples[mesh.dp_rank :: case.dims.dp]
         widths = {"inputs": LENGTH} if case.dims.pp > 1 or case.kernels.compile else None
@@ -152,6 +179,9 @@ def check(case, comm):
         sums = forward_backward(StepInput(step, batches, most, counts, 0.0, False))
         for name in ("loss", "acc") if case.precision == "fp32" else ("loss",):
             torch.testing.assert_close(sums[name], expected[name], rtol=tolerance, atol=0)
+        metrics = finish_balancing(parallel, counts["tokens"], speed=torch.ones(()))
+        torch.testing.assert_close(metrics, expert_metrics, rtol=tolerance, atol=0)
+        assert not case.starved or metrics["expert_load_min"] == 0
         largest = max(x.grad.norm() for x in reference.parameters() if x.grad is not None)
         for name, weight in parallel.weights.items():
             grad = reference.get_parameter(name).grad

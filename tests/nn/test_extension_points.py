@@ -1,7 +1,6 @@
 """Hooks, module swaps, new layer types, auxiliary losses and declared parameters take effect."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,18 +10,15 @@ from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_initialized
 from pretrainer.nn import block as block_module
 from pretrainer.nn import linear
-from pretrainer.nn.aux_loss import AuxLoss
 from pretrainer.nn.block import FeedForward
 from pretrainer.nn.config import FeedForwardConfig, Kernels
-from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.norm import LayerNorm, RmsNorm
-from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.tensor_parallel import split_block
 from pretrainer.nn.transformer import Transformer
 
-from support import arch_of, logits, random_model, step_lines, thorough, train
+from support import arch_of, logits, random_model, thorough
 
 TOKENS = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(0))
 BATCH = {"inputs": TOKENS, "labels": TOKENS.flip(1)}
@@ -131,36 +127,25 @@ def test_parameter_groups_survive_a_swap_of_every_linear_layer():
     assert before["encoder.blocks.0.attention.query.weight"] == ("hidden", 8**-0.5)
 
 
-class PenalizedConfig(FeedForwardConfig): ...
+class OtherConfig(FeedForwardConfig): ...
 
 
-class Penalized(FeedForward):
-    """Has a parameter that only its auxiliary loss gives a gradient."""
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.knob = nn.Parameter(torch.empty(1))
-        self.param_specs["knob"] = ParamSpec("vector", lr_scale=3.0, constant=2.0)
-
-    def forward(self, hidden):
-        num_tokens = hidden.new_tensor(hidden.shape[:2].numel())
-        penalty = AuxLoss(self.knob.square().sum() * num_tokens, num_tokens, coefficient=0.5)
-        return super().forward(hidden), {"penalty": penalty}
+class OtherFeedForward(FeedForward): ...
 
 
 def test_the_layers_of_a_stack_may_differ(monkeypatch):
-    monkeypatch.setitem(block_module.FFN_MODULES, PenalizedConfig, Penalized)
+    monkeypatch.setitem(block_module.FFN_MODULES, OtherConfig, OtherFeedForward)
     config = arch_of("llama", 3, 32, 96, 24, heads=4).stack_config()
     block = config.blocks[0]
     attention = block.attention.replace(num_heads=2, num_kv_heads=1, head_dim=4, sliding_window=3)
     blocks = (
         replace(block, attention_norm=False),
         replace(block, attention=attention, rope_base=50.0),
-        replace(block, ffn=PenalizedConfig(ffn_width=8)),
+        replace(block, ffn=OtherConfig(ffn_width=8)),
     )
     torch.manual_seed(0)
     stack = Transformer(replace(config, blocks=blocks))
-    assert [type(x.ffn) for x in stack.blocks] == [FeedForward, FeedForward, Penalized]
+    assert [type(x.ffn) for x in stack.blocks] == [FeedForward, FeedForward, OtherFeedForward]
 
     inputs = expected = torch.randn(2, 24, 32)
     for config_of_layer, layer in zip(blocks, stack.blocks, strict=True):
@@ -175,34 +160,6 @@ def test_the_layers_of_a_stack_may_differ(monkeypatch):
     visible = torch.ones(2, 1, 1, 24, dtype=torch.bool)
     last = SequenceBatch(TOKENS[:, -1:], positions=torch.tensor([[23]]), mask=visible)
     torch.testing.assert_close(stack(inputs[:, -1:], last, cache), outputs[:, -1:])
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs, monkeypatch):
-    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, Penalized)
-    model = build_initialized(arch_of("llama", 2, 32, 96, 24, heads=4), seed=0)
-    set_kernels(model, Kernels(recompute=recompute, compile=compiled))
-    knob = model.encoder.blocks[0].ffn.knob
-    assert model.param_group("encoder.blocks.0.ffn.knob", knob) == ("vector", 3.0)
-    with model.aux_losses.added_to(torch.Tensor.backward, TOKENS.numel()) as backward:
-        for row in range(2):
-            backward(model({key: x[row : row + 1] for key, x in BATCH.items()})["lm"].loss)
-        with model.aux_losses.paused():
-            backward(model(BATCH)["lm"].loss * 0)
-    assert knob.grad.item() == pytest.approx(0.5 * 2 * 2.0)
-    loss_sum, num_tokens = model.aux_losses.totals["penalty"].tolist()
-    assert (loss_sum / num_tokens, num_tokens) == (4.0, 2 * TOKENS.numel())
-
-
-@pytest.mark.integration
-def test_the_trainer_minimises_and_logs_an_auxiliary_loss(corpus, monkeypatch):
-    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, Penalized)
-    model = ["model.family=llama", "model.embedding_norm=true"]  # exported in the native format
-    train(corpus, "run", *model, "train.steps=6", "train.activation_checkpointing=true")
-    penalties = [line["penalty"] for line in step_lines(Path("run"))]
-    assert penalties[0] == 4.0 and penalties[-1] < 4.0
 
 
 def test_tensor_parallelism_refuses_an_attention_module_that_does_not_name_its_layers():

@@ -1,5 +1,6 @@
 """Tests every weight's gradient under each kind of parallelism, on four real ranks."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -89,6 +90,34 @@ def pipelines():
     }
 
 
+def experts():
+    def case(dims, family="qwen3_moe", settings=(), **options):
+        strong = {"experts": 4, "load_balancing": 1.0, "router_z_loss": 0.1}
+        return Case(dims, family, strong | dict(settings), **options)
+
+    ragged, grouped = ("ragged",), {"kv_heads": 2}
+    selective = Kernels(loss="chunked", recompute="selective")
+    return {
+        "DDP, uneven": case(Dims(dp_replicate=4), rows=9, fields=ragged),
+        "FSDP cuts an expert": case(Dims(dp_shard=4), "mixtral", {"experts": 3}, rows=9),
+        "ranks without tokens": case(Dims(dp_shard=4, ep=4), starved=True, kernels=in_c()),
+        "with FSDP, uneven": case(Dims(dp_shard=4, ep=2), rows=9, fields=ragged, **ONCE),
+        "with replicas": case(Dims(dp_replicate=4, ep=2), starved=True, kernels=RECOMPUTE),
+        "with HSDP": case(Dims(dp_replicate=2, dp_shard=2, ep=2)),
+        "with FSDP, selective": case(Dims(dp_shard=4, ep=2), kernels=selective),
+        "with tensor and FSDP": case(Dims(dp_shard=2, tp=2, ep=4), "olmoe", fields=ragged),
+        "tensor alone": case(TENSOR, settings={"dense_layers": [1]}),
+        "tensor without FSDP": case(Dims(tp=4, ep=2), "olmoe", fields=("documents",)),
+        "with context": case(Dims(dp_shard=4, cp=4, ep=2), "olmoe", grouped, fields=ragged),
+        "with tensor and context": case(replace(BOTH, ep=2), "olmoe", grouped),
+        "in a pipeline": case(
+            replace(INTERLEAVED, ep=2), settings={"dense_layers": [0, 2]}, fields=ragged, **ONCE
+        ),
+        "in a pipeline, with tensor": case(Dims(pp=2, tp=2, ep=2)),
+        "LoRA": case(Dims(dp_shard=4, ep=2), lora=True),
+    }
+
+
 def assert_all_match(cases):
     assert run_ranks(partial(check_cases, cases), 4, PRELOAD, needs_main=False) == list(cases)
 
@@ -96,7 +125,7 @@ def assert_all_match(cases):
 @pytest.mark.parametrize("recombined", [False, *thorough(True)])
 def test_gradients_and_losses_match_one_process(recombined):
     """One set of ranks checks many cases, since DTensor's first use takes each rank seconds."""
-    groups = data_parallel, tensor_parallel, context_parallel, pipelines
+    groups = data_parallel, tensor_parallel, context_parallel, pipelines, experts
     cases = {f"{x.__name__}: {name}": case for x in groups for name, case in x().items()}
     assert cases.keys() >= RECOMBINED
     assert_all_match({name: x for name, x in cases.items() if (name in RECOMBINED) == recombined})

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import collate
 from pretrainer.models.parallelize import ParallelModel
-from pretrainer.nn.aux_loss import AuxLoss
 from pretrainer.nn.config import IGNORE
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.device import to_device
@@ -98,13 +97,11 @@ class Pair:
 
         torch.manual_seed(seed)
         expected = dict.fromkeys(sums, 0.0)
-        with self.plain.aux_losses.added_to(lambda x: (scale * x).backward(), labels + seed) as run:
-            for batch in batches:
-                values = self.loss(self.plain, to_device(batch, CPU))
-                run(values["loss"] / labels)
-                expected = {name: expected[name] + x.detach() for name, x in values.items()}
+        for batch in batches:
+            values = self.loss(self.plain, to_device(batch, CPU))
+            (scale * values["loss"] / labels).backward()
+            expected = {name: expected[name] + x.detach() for name, x in values.items()}
         torch.testing.assert_close(sums, expected)
-        torch.testing.assert_close(self.model.aux_losses.totals, self.plain.aux_losses.totals)
         for ours, theirs in zip(self.model.parameters(), self.plain.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5 * scale)
             if theirs.grad is not None:
@@ -165,19 +162,13 @@ def test_a_callback_may_freeze_move_or_hook_what_was_captured():
         pair.check_step([make_batch(0)])
 
 
-def test_auxiliary_losses_add_up_and_an_unused_parameter_gets_no_gradient():
-    def with_penalty(model, batch):
-        tokens = batch["inputs.lengths"].sum()
-        penalty = model.encoder.norm.weight.square().sum() * tokens
-        model.aux_losses.add({"penalty": AuxLoss(penalty, tokens, 0.5)})
-        return loss_sums(model, batch)
-
+def test_an_unused_parameter_gets_no_gradient():
     model = random_model("llama", LENGTH)
     model.unused = torch.nn.Parameter(torch.ones(3))
-    pair = Pair(model, with_penalty)
+    pair = Pair(model)
     for step in range(2):
         pair.check_step([make_batch([step, n]) for n in range(2)], seed=step)
-    assert model.aux_losses.totals
+    assert model.unused.grad is None
 
 
 def test_a_loss_that_reads_a_value_on_the_host_is_refused():

@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -115,6 +115,13 @@ def quantity(number: float) -> str:
 def pluralize(number: int, noun: str) -> str:
     """Format a count with its noun, such as "1 file" or "1,200 files"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def parameter_count(counts: Mapping[str, Any], noun: str = "") -> str:
+    """Format a result's `parameters`, with its `active_parameters` if those are fewer."""
+    total, active = counts["parameters"], counts.get("active_parameters")
+    text = f"{quantity(total)} {noun}".rstrip()
+    return f"{text} ({quantity(active)} active)" if active and active < total else text
 
 
 def byte_size(count: float) -> str:

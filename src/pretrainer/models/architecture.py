@@ -24,6 +24,7 @@ from pretrainer.nn.config import (
     InputConfig,
     LayerSection,
     Modality,
+    MoeConfig,
     NormConfig,
     OutputConfig,
     PositionConfig,
@@ -40,6 +41,13 @@ OUTPUT_DROPOUT = 0.1
 # A model that has seen its text many times is overconfident on new text. So its logits are larger
 # in training than afterwards, by this share for each unit of `regularization`.
 TRAINING_GAIN = 0.06
+
+
+def too_many_active_experts(active: int, experts: int) -> str:
+    return (
+        f"a token cannot use {active} of {experts} experts. Set model.active_experts={experts} or "
+        f"fewer, or model.experts={active} or more."
+    )
 
 
 class HFModelSpec(Section):
@@ -89,6 +97,7 @@ class Architecture(Section):
     norm: NormConfig
     attention: AttentionConfig
     ffn: FeedForwardConfig
+    moe: MoeConfig
     cnn: CnnConfig
     head: HeadConfig
     finetuning: FinetuningConfig
@@ -206,6 +215,38 @@ class Architecture(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        moe = self.moe
+        if not moe.num_experts:
+            return self
+        if not 0 < moe.top_k <= moe.num_experts:
+            raise ValueError(too_many_active_experts(moe.top_k, moe.num_experts))
+        if max(moe.dense_layers, default=0) >= self.layers or not self.sparse_layers:
+            raise ValueError(
+                "set model.dense_layers to some, but not all, of the layers "
+                f"0 to {self.layers - 1}."
+            )
+        needs = {
+            "are gated and have no biases. Remove model.gated and model.ffn_bias": (
+                self.ffn.gated and not self.ffn.bias
+            ),
+            "need a Transformer of their own in each layer. Remove model.encoder and "
+            "model.share_layers": self.encoder == "transformer" and not self.share_layers,
+            "need an objective on text, without a decoder. Use another objective, or a dense "
+            "model.family": self.modality == "text" and not self.decoder_layers,
+            "need a single encoder. Set model.tie_streams=true": self.second is None,
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            raise ValueError(f"experts {unmet[0]}.")
+        return self
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        """The layers whose feed-forward module is a mixture of experts."""
+        layers = range(self.layers if self.moe.num_experts else 0)
+        return [layer for layer in layers if layer not in self.moe.dense_layers]
+
     @property
     def merged(self) -> Self:
         """This architecture with its LoRA adapters merged and nothing frozen."""
@@ -249,6 +290,7 @@ class Architecture(Section):
             attention_norm=has_norm or layer > 0 or shared,
             cross_attention=decoder,
             layer_scale=self.layer_scale,
+            moe=self.moe if layer in self.sparse_layers else None,
         )
 
     def stack_config(self, decoder: bool = False) -> StackConfig:
@@ -316,7 +358,10 @@ class Architecture(Section):
             words.append(self.encoder)
         layers = f"{self.layers} + {self.decoder_layers}" if self.decoder_layers else self.layers
         noun = "layer" if layers == 1 else "layers"
-        return f"{' '.join(words) or self.encoder}, {layers} {noun} of width {self.hidden_size}"
+        text = f"{' '.join(words) or self.encoder}, {layers} {noun} of width {self.hidden_size}"
+        if (moe := self.moe).num_experts:
+            text += f", {moe.top_k} of {moe.num_experts} experts of width {moe.intermediate_size}"
+        return text
 
     @property
     def embedding_size(self) -> int:

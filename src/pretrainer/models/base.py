@@ -66,7 +66,7 @@ class ModelBase(nn.Module):
         super().__init__()
         self.arch = arch
         self.kernels = Kernels()  # those for training
-        self.aux_losses = AuxLossCollector()
+        self.balancer: AuxLossCollector | None = None  # of a mixture of experts
         self.compute_device: torch.device | None = None  # its weights may be offloaded from there
 
     def blocks(self) -> dict[str, nn.Module]:

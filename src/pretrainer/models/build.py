@@ -1,5 +1,6 @@
 """Builds a model: on the meta device, with random weights, or from another model's weights."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -78,13 +79,29 @@ def _read_grown(read: SliceReader, name: str, old_shape: torch.Size, box: Slices
     return values[slices(box)]
 
 
+def read_stacked(read_matrix: Callable[[int, Slices], Tensor], rows: int, box: Slices) -> Tensor:
+    """Return the part `box` of matrices that lie below each other, and have `rows` rows each.
+
+    `read_matrix` takes a matrix's index and the part of it that is needed.
+    """
+    wanted, columns = box
+    if not wanted:
+        return read_matrix(0, (range(0), columns))
+    parts = []
+    for index in range(wanted.start // rows, -(-wanted.stop // rows)):
+        within = range(max(wanted.start - index * rows, 0), min(wanted.stop - index * rows, rows))
+        parts.append(read_matrix(index, (within, columns)))
+    return torch.cat(parts)
+
+
 def inherited_weights(
     old: ModelBase, read: SliceReader, arch: Architecture, fresh: SliceReader | None = None
 ) -> SliceReader:
     """Return a reader of weights for `arch` that reuses those of `old`, which `read` gives.
 
-    The rows of added tokens start as the mean row, so those tokens get little probability. A
-    parameter that `old` lacks comes from `fresh`, or else is random.
+    The rows of added tokens start as the mean row, so those tokens get little probability.
+    Experts that take the place of an MLP start as its copies. Any other parameter that `old` lacks
+    comes from `fresh`, or else is random.
     """
     new = build_on_meta(arch)
     matches = old.match_parameters(new)
@@ -92,6 +109,12 @@ def inherited_weights(
     fresh = fresh or random_weights(new, 0)
 
     def read_new(name: str, box: Slices | None = None) -> Tensor:
+        dense_name = name.replace(".experts.", ".") + ".weight"
+        if dense_name in old_weights:
+            box = box or whole_box(new_weights[name].shape)
+            return read_stacked(
+                lambda _, part: read(dense_name, part), len(old_weights[dense_name]), box
+            )
         if name not in matches:
             return fresh(name, box)
         old_shape, shape = old_weights[matches[name]].shape, new_weights[name].shape

@@ -11,6 +11,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture, WeightDtype
 from pretrainer.models.config import ModelConfig, choose_family
+from pretrainer.models.experts import BALANCING_KEYS, expert_settings, upcycled
 from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, FROM_SCRATCH, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
 from pretrainer.models.requirements import (
@@ -27,7 +28,16 @@ from pretrainer.models.rope_scaling import (
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS
 
 # Keys that may change in a pretrained model, since they change no weight's shape.
-ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "pooling", "init")
+ADJUSTABLE = (
+    "dropout",
+    "rope_base",
+    "rope_scaling",
+    "max_positions",
+    "mask",
+    "pooling",
+    "init",
+    *BALANCING_KEYS,
+)
 # Keys of the `model` section that are not copied to the Architecture as they are.
 _NOT_SETTINGS = (
     *("path", "size", "stream_0", "stream_1", "tie_streams"),
@@ -96,7 +106,11 @@ def _modality_settings(required: ModelRequirements) -> dict[str, Any]:
 
 
 def _compose_stream(
-    given: dict[str, Any], required: ModelRequirements, layers: int, width: int
+    given: dict[str, Any],
+    required: ModelRequirements,
+    layers: int,
+    width: int,
+    named_size: bool = False,
 ) -> Architecture:
     """Describe one stream. The objective overrides the family, and the user overrides both."""
     encoder = given.get("encoder", required.encoder)
@@ -129,6 +143,7 @@ def _compose_stream(
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
     values |= {key: value for key, value in given.items() if key not in _SPEECH_KEYS}
+    values |= expert_settings(values, given, named_size)
     values["logit_cap"] = values.get("logit_cap") or None  # the config turns it off with 0
     arch = Architecture.parse(values | {"tie_embeddings": False})
     if "tie_embeddings" not in given and arch.head_input_size not in (None, arch.embedding_size):
@@ -187,7 +202,7 @@ def compose(
 ) -> Architecture:
     """Describe a new model. `layers` and `width` apply unless the config sets them."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
-    uses_hf = uses_hf_implementation(config.family, config.implementation)
+    uses_hf = uses_hf_implementation(config.family, config.requested_implementation)
     modality = FAMILY_MODALITIES.get(config.family, "text" if uses_hf else required.modality)
     if modality != required.modality:
         raise UserError(
@@ -212,7 +227,7 @@ def compose(
         tied = value_or(config.tie_streams, required.dual and first == second)
         arch = first.with_settings(dual=True, second=None if tied else second)
     else:
-        arch = _compose_stream(given, required, layers, width)
+        arch = _compose_stream(given, required, layers, width, config.size != "auto")
         require_effective_keys(given, arch)
     require_compatible(arch, required)
     return arch
@@ -357,6 +372,8 @@ def adjust_pretrained(
     `dtype` is that of its stored weights, which the frozen ones keep.
     """
     given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
+    if config.experts and not loaded.moe.num_experts:
+        loaded = upcycled(loaded, config.given(), str(config.path))
     finetuning = _finetuning_settings(config, required, loaded, known_tokens or loaded.vocab_size)
     stored = loaded.model_dump() | finetuning
     if loaded.dual or required.dual:
@@ -388,7 +405,11 @@ def adjust_pretrained(
         raise _hf_config_error()
     else:
         arch = _with_heads(config, required, arch, changes)
-    require_effective_keys(changes, arch)
+    if arch.moe.num_experts:
+        # Frozen experts cannot follow a change of their tokens, so nothing should push for one.
+        defaults = Architecture.default_settings() if arch.finetuning.trainable == "all" else {}
+        arch = arch.with_settings(**{x: given.get(x, defaults.get(x, 0.0)) for x in BALANCING_KEYS})
+    require_effective_keys(changes | {x: given.get(x) for x in BALANCING_KEYS}, arch)
     require_compatible(arch, required, config.path)
     if arch.finetuning.trainable != "all":
         arch = arch.with_settings(frozen_dtype=dtype)

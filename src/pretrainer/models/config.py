@@ -3,10 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
-from pretrainer.models.architecture import Architecture
+from pretrainer.models.architecture import Architecture, too_many_active_experts
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.hf_wrapper.registry import check_family
 from pretrainer.nn.config import (
@@ -36,11 +43,13 @@ _NANOCHAT_TRAITS = {
 def choose_family(given: Mapping[str, Any], default: str) -> str:
     """Return a new model's family, from the `given` keys of `model` and the objective's `default`.
 
-    `nanochat` takes the place of `qwen3` if a key asks for one of its traits, so that the model
-    still has a `transformers` class.
+    `qwen3_moe` or `nanochat` takes the place of `qwen3` if a key asks for one of its traits, so
+    that the model still has a `transformers` class.
     """
     if "family" in given:
         return given["family"]
+    if default == "qwen3" and given.get("experts", given.get("active_experts")):
+        return "qwen3_moe"
     capped = given.get("logit_cap") or "final_logit_softcapping" in given.get("config", {})
     has_trait = any(given.get(key) == value for key, value in _NANOCHAT_TRAITS.items())
     return "nanochat" if default == "qwen3" and (capped or has_trait) else default
@@ -161,7 +170,8 @@ class ModelConfig(Stream):
     implementation: Literal["auto", "transformers"] = "auto"
     """Set this to `transformers` to use that implementation even for a built-in family."""
     config: dict[str, Any] | None = None
-    """These keys override the config of a model that uses the `transformers` implementation."""
+    """These keys override the config of a model that uses the `transformers` implementation. A
+    mixture of experts uses that implementation if this is set."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model and its tokenizer."""
     lora: Lora | None = None
@@ -189,6 +199,24 @@ class ModelConfig(Stream):
     bigram_init: bool | Auto = "auto"
     """Start the embeddings and the output head of a new `lm` model from the training text's
     [bigram counts](auto.md#short-runs). `auto` does so for a short run."""
+    experts: Whole | None = None
+    """The number of experts in each layer of [a mixture of experts](experts.md). The default is 8
+    for the families `qwen3_moe`, `mixtral` and `olmoe`. With a dense `path`, this upcycles it."""
+    active_experts: Count | None = None
+    """The number of experts that each token uses (`num_experts_per_tok`). The default is 2 of 8,
+    and 8 of 64 or more."""
+    expert_width: Count | None = None
+    """The inner size of one expert. The default is `ffn_width` if that is set. Otherwise the active
+    experts share a dense layer's inner size or, if `size` is set, all experts do."""
+    dense_layers: tuple[Whole, ...] | None = None
+    """The layers, counted from 0, that keep a dense MLP of `ffn_width` (`mlp_only_layers`)."""
+    normalize_routing: bool | None = None
+    """Make the weights of a token's experts sum to 1 (`norm_topk_prob`). It is on by default, but
+    not for `olmoe` or for `qwen3_moe` with one active expert."""
+    load_balancing: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
+    """The weight of the [load-balancing loss](experts.md#load-balancing). The default is 0.02."""
+    router_z_loss: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
+    """The weight of the loss that keeps the routers' logits small. The default is 0.001."""
     head_bias: bool | None = None
     """Add a bias to the output head."""
     logit_cap: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
@@ -200,6 +228,11 @@ class ModelConfig(Stream):
     """The number of output channels of the first speech convolution. The default is 4 * `width`."""
     speech_kernels: tuple[Count, ...] | None = None
     """The kernel sizes of the two speech convolutions. The default is `[5, 5]`."""
+
+    @field_validator("dense_layers")
+    @classmethod
+    def _sort_layers(cls, layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return layers and tuple(sorted(set(layers)))
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -213,6 +246,8 @@ class ModelConfig(Stream):
                 raise ValueError(f"model.{key} needs model.encoder=dual.")
         if self.tie_streams and self.stream_0 != self.stream_1:
             raise ValueError("tied streams are one network. Remove model.stream_0 and stream_1.")
+        if self.experts and (self.active_experts or 0) > self.experts:
+            raise ValueError(too_many_active_experts(self.active_experts or 0, self.experts))
         positions = self.positions or FAMILIES.get(self.family, {}).get("positions", "rotary")
         if "rotary" not in positions and (self.rope_base or self.rope_scaling):
             raise ValueError(
@@ -220,11 +255,20 @@ class ModelConfig(Stream):
             )
         return self
 
+    @property
+    def requested_implementation(self) -> str:
+        """`implementation`, where `config` asks for that of `transformers` for a mixture."""
+        if self.config and self.implementation == "auto":
+            return "transformers_for_mixtures"
+        return self.implementation
+
     def resolved(self, arch: Architecture) -> Self:
         """Return this section with its `auto` keys set to the values that `arch` has."""
         if arch.dual:  # each stream keeps its keys, and `model.size` gives the rest again
             return self.replace(family=arch.family, encoder="dual")
         if arch.hf_model:  # the `transformers` class decides the other keys
             return self.replace(family=arch.family, layers=arch.layers, width=arch.hidden_size)
-        keys = ("family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout")
+        keys = ["family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout"]
+        if arch.moe.num_experts:
+            keys += ["experts", "active_experts", "expert_width"]
         return self._with_sizes_of(arch).replace(**{key: arch.setting(key) for key in keys})

@@ -18,18 +18,42 @@ class Workload(NamedTuple):
 
 
 def _layer_parameters(arch: Architecture, attentions: int) -> int:
-    """Count one block's parameters. A decoder block has two attention modules."""
-    attention, ffn = arch.attention, arch.ffn
+    """Count one dense block's parameters. A decoder block has two attention modules."""
+    attention = arch.attention
     projections = 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim
-    matrices = 3 if ffn.gated else 2
-    return arch.hidden_size * (attentions * projections + matrices * ffn.intermediate_size)
+    return arch.hidden_size * attentions * projections + _mlp_parameters(arch)
+
+
+def _mlp_parameters(arch: Architecture) -> int:
+    return (3 if arch.ffn.gated else 2) * arch.hidden_size * arch.ffn.intermediate_size
+
+
+def count_expert_parameters(arch: Architecture) -> int:
+    """Count the parameters of all of a native model's experts, without their routers."""
+    moe = arch.moe
+    return len(arch.sparse_layers) * moe.num_experts * 3 * arch.hidden_size * moe.intermediate_size
+
+
+def count_inactive_parameters(arch: Architecture) -> int:
+    """Count the parameters of the experts that a token is not routed to."""
+    if arch.hf_model:
+        return arch.hf_model.num_inactive_parameters
+    moe = arch.moe
+    return count_expert_parameters(arch) * (moe.num_experts - moe.top_k) // max(1, moe.num_experts)
+
+
+def parameter_counts(arch: Architecture, total: int) -> dict[str, int]:
+    """Return the `total` parameters and those that one token uses, as results name them."""
+    return {"parameters": total, "active_parameters": total - count_inactive_parameters(arch)}
 
 
 def _block_matmuls(arch: Architecture) -> list[tuple[int, int]]:
-    """Return the input and output size of each linear layer in an encoder block."""
+    """Return the input and output size of each linear layer in an encoder block, but no experts."""
     hidden, attention, inner = arch.hidden_size, arch.attention, arch.ffn.intermediate_size
     queries, keys = (x * attention.head_dim for x in (attention.num_heads, attention.num_kv_heads))
     projections = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
+    if arch.moe.num_experts:
+        return projections
     return projections + [(hidden, inner)] * (2 if arch.ffn.gated else 1) + [(inner, hidden)]
 
 
@@ -39,7 +63,10 @@ def _active_encoder_parameters(arch: Architecture) -> int:
         active = arch.hf_model.num_block_parameters - arch.hf_model.num_inactive_parameters
         return active // (2 if arch.decoder_layers else 1)
     if arch.encoder == "transformer":
-        return arch.layers * _layer_parameters(arch, attentions=1)
+        router = arch.moe.num_experts * arch.hidden_size
+        others = arch.layers * _layer_parameters(arch, attentions=1)
+        others += len(arch.sparse_layers) * (router - _mlp_parameters(arch))
+        return others + count_expert_parameters(arch) - count_inactive_parameters(arch)
     inputs = arch.embedding_size + (arch.layers - 1) * arch.hidden_size
     if arch.encoder == "gatedcnn":
         return 2 * arch.cnn.kernel_size * inputs * arch.hidden_size
@@ -53,6 +80,7 @@ def count_block_parameters(arch: Architecture) -> int:
     if arch.hf_model:
         return arch.hf_model.num_block_parameters
     encoder = _active_encoder_parameters(arch) // (arch.layers if arch.share_layers else 1)
+    encoder += count_inactive_parameters(arch)
     second = count_block_parameters(arch.second) if arch.second else 0
     return encoder + second + arch.decoder_layers * _layer_parameters(arch, attentions=2)
 
@@ -81,13 +109,16 @@ def kept_matmul_outputs(arch: Architecture) -> int:
 def count_widening_parameters(arch: Architecture) -> int:
     """Count the parameters of the matmuls that selective checkpointing repeats for a token."""
     sizes = (inputs * outputs for inputs, outputs in _block_matmuls(arch) if outputs > inputs)
-    return arch.layers * sum(sizes)
+    active_experts = count_expert_parameters(arch) - count_inactive_parameters(arch)
+    return arch.layers * sum(sizes) + active_experts
 
 
 def trainable_fractions(arch: Architecture) -> tuple[float, float]:
     """Estimate the trained parameters, as fractions of the blocks and of the embeddings."""
     lora, trainable = arch.finetuning.lora, arch.finetuning.trainable
     adapters = 1.5 * lora.rank / arch.hidden_size if lora else 0.0
+    if arch.moe.num_experts:  # experts get no adapters
+        adapters *= 1 - count_expert_parameters(arch) / count_block_parameters(arch)
     return 1.0 if trainable == "all" else adapters, 0.0 if trainable == "adapters" else 1.0
 
 

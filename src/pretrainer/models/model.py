@@ -21,6 +21,8 @@ from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import Linear
 from pretrainer.nn.loss import ClassSample, Score, cross_entropy_score
+from pretrainer.nn.moe.balancing import ExpertBalancer
+from pretrainer.nn.moe.layer import Experts
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
@@ -58,7 +60,7 @@ def sequence_batch(batch: Batch, name: str = "inputs") -> SequenceBatch:
             fields["document_limits"] = DocumentLimits(*batch["documents.limits"].shape[:2])
     if name == ("pair_inputs" if "pair_inputs" in batch else "inputs"):
         fields |= {"media": _media(batch), "frame_lengths": batch.get("frames.lengths")}
-    return SequenceBatch(batch[name], **fields)
+    return SequenceBatch(batch[name], **fields, idle="idle" in batch)
 
 
 def select_asked(values: Tensor, batch: Batch) -> Tensor:
@@ -75,11 +77,14 @@ class NativeModel(ModelBase):
         super().__init__(arch)
         self.returns_hidden = False  # true on every pipeline stage but the last
         self.sequence_split: SequenceSplit | None = None  # under tensor or context parallelism
+        self.balancer: ExpertBalancer | None = None
+        if arch.moe.num_experts:
+            self.balancer = ExpertBalancer(arch.moe, arch.sparse_layers)
         self.embedding = _build_embedding(arch)
         self.encoder = self._build_encoder(arch)
         if arch.decoder_layers:
             self.target_embedding = Embedding(arch.input_config(decoder=True))
-            self.decoder = Transformer(arch.stack_config(decoder=True), self.aux_losses)
+            self.decoder = Transformer(arch.stack_config(decoder=True))
         if arch.second:
             self.second = nn.ModuleDict({"embedding": _build_embedding(arch.second)})
             self.second["encoder"] = self._build_encoder(arch.second)
@@ -93,7 +98,7 @@ class NativeModel(ModelBase):
 
     def _build_encoder(self, arch: Architecture) -> nn.Module:
         if arch.encoder == "transformer":
-            return Transformer(arch.stack_config(), self.aux_losses)
+            return Transformer(arch.stack_config(), self.balancer)
         if arch.encoder == "gatedcnn":
             return GatedCnn(arch.cnn, arch.embedding_size, arch.hidden_size, arch.layers)
         return Recurrent(arch.recurrent_config())
@@ -135,7 +140,7 @@ class NativeModel(ModelBase):
         hidden = stream.embedding(sequences)
         if arch.encoder != "transformer":
             return stream.encoder(hidden, sequences)
-        first_only = pooled and arch.head.pooling == "first"
+        first_only = pooled and arch.head.pooling == "first" and not self.balancer
         return stream.encoder(hidden, sequences, cache, first_only=first_only)
 
     def decode(
@@ -233,6 +238,8 @@ class NativeModel(ModelBase):
             return None
         if self.training and self.kernels.compile:  # a compiled block needs fixed shapes
             return None
+        if self.balancer:  # the experts' loads count every token, under any layout
+            return None
         if other_heads := set(arch.head.kinds) - {"lm", "mlm"}:
             if not other_heads <= {"sp", "cls"} or arch.head.pooling != "first":
                 return None
@@ -287,7 +294,9 @@ class NativeModel(ModelBase):
     def matrix_parameters(self) -> list[Any]:
         layers = [x for x in self.modules() if isinstance(x, Linear | VocabularyHead)]
         tokens = [x.tokens for x in self.modules() if isinstance(x, Embedding)]
-        return [module.weight for module in (*layers, *tokens)]
+        experts = [x for x in self.modules() if isinstance(x, Experts)]
+        stacked = [weight for module in experts for weight in module.parameters()]
+        return [*(module.weight for module in (*layers, *tokens)), *stacked]
 
     def in_task_head(self, name: str) -> bool:
         return HeadWeight.from_name(name).head in ("sp", *TASK_HEADS)

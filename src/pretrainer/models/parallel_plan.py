@@ -1,6 +1,7 @@
-"""Applies tensor, context and pipeline parallelism and FSDP to a model on the meta device."""
+"""Applies tensor, context, expert and pipeline parallelism and FSDP to a meta model."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase
 from pretrainer.nn.heads import VocabularyHead
+from pretrainer.nn.moe.layer import MixtureOfExperts
+from pretrainer.nn.norm import AcrossHeadsNorm, HeadSplit
 from pretrainer.parallel.gradient_sync import FsdpSync
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.shared_memory import FsdpAllGather, FsdpReduceScatter
@@ -62,6 +65,13 @@ def split_sequences(model: Any, mesh: Mesh) -> None:
     model.sequence_split = SequenceSplit(cp_mesh, tp_mesh, index, dims.sequence_shards)
     if tp_mesh is not None:
         _split_vocabulary(model, tp_mesh)
+    model.encoder.sequence_slice = index, dims.sequence_shards
+    head_split = HeadSplit(
+        mesh.tp_rank * dims.cp + mesh.cp_rank,
+        dims.sequence_shards,
+        model.sequence_split.gather_features,
+    )
+    split_norms(model, head_split)
     local_heads = model.arch.attention.num_heads // dims.sequence_shards
     for block in model.blocks().values():
         if cp_mesh is not None:
@@ -70,7 +80,34 @@ def split_sequences(model: Any, mesh: Mesh) -> None:
             split_block(block, tp_mesh)
         if cp_mesh is not None:
             exchange_after_projections(block.attention, mesh.groups["cp"])
-        block.attention.first_head = (mesh.tp_rank * dims.cp + mesh.cp_rank) * local_heads
+        block.attention.first_head = head_split.rank * local_heads
+
+
+def split_norms(model: nn.Module, split: HeadSplit) -> None:
+    """Tell the norms that span all of a token's heads which of those they are given."""
+    for module in model.modules():
+        if isinstance(module, AcrossHeadsNorm):
+            module.split = split
+
+
+def _mixtures(model: nn.Module) -> list[MixtureOfExperts]:
+    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+
+
+def split_experts(model: ModelBase, mesh: Mesh) -> None:
+    """Place the experts on their own mesh, and leave each expert-parallel rank only its share."""
+    mesh.connect_experts()
+    if mesh.dims.ep > 1:
+        for layer in _mixtures(model):
+            layer.keep_experts(mesh.groups["ep"])
+
+
+def on_expert_mesh(model: ModelBase, mesh: Mesh) -> set[str]:
+    """Return the names of the parameters that `split_experts` has placed."""
+    if not mesh.dims.has_expert_mesh:
+        return set()
+    weights = {id(x) for layer in _mixtures(model) for x in layer.experts.parameters()}
+    return {name for name, weight in model.named_parameters() if id(weight) in weights}
 
 
 def gathered_dtype(arch: Architecture, precision: str) -> torch.dtype | None:
@@ -94,20 +131,15 @@ def _untied_vocabulary_modules(model: ModelBase) -> list[nn.Module]:
     ]
 
 
-def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
-    """Make each block, an untied embedding and an untied head a unit. The root has the rest."""
+def _unit_maker(mesh: Mesh, device_mesh: Any, replicate: str, shard: str) -> Callable[..., Any]:
+    """Return a function that makes a module an FSDP unit over these dimensions of `device_mesh`."""
     from torch.distributed import fsdp
 
-    if scalars := [name for name, weight in model.named_parameters() if not weight.ndim]:
-        raise UserError(
-            f"parallel.shard: {scalars[0]} is a scalar, which PyTorch cannot shard. "
-            "Set parallel.shard=false."
-        )
-    dim_names = ("dp_replicate", "dp_shard") if mesh.dims.dp_replicate > 1 else ("dp_shard",)
-    options: dict[str, Any] = {"mesh": mesh.device_mesh[dim_names]}
+    dim_names = (replicate, shard) if replicate in mesh.groups else (shard,)
+    options: dict[str, Any] = {"mesh": device_mesh[dim_names]}
     if mesh.dims.offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
-    shared = mesh.shared_memory("dp_shard")
+    shared = mesh.shared_memory(shard)
 
     def make_unit(module: nn.Module, dtype: torch.dtype | None) -> Any:
         reduce_dtype = torch.float32 if dtype else None
@@ -120,8 +152,43 @@ def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
             unit.set_custom_reduce_scatter(FsdpReduceScatter(shared))
         return unit
 
+    return make_unit
+
+
+def _make_expert_units(model: ModelBase, mesh: Mesh, dtype: torch.dtype | None) -> list[Any]:
+    """Make each layer's experts a unit, if they are on a mesh of their own."""
+    if not on_expert_mesh(model, mesh):
+        return []
+    make_unit = _unit_maker(mesh, mesh.expert_mesh, "expert_replicate", "expert_shard")
+    units = []
+    for layer in _mixtures(model):
+        layer.leave_experts_uncompiled()
+        units.append(make_unit(layer.experts, dtype))
+    return units
+
+
+def _prefetch_before_routing(blocks: list[Any]) -> None:
+    """Start all-gathers early. The host waits in each expert exchange, so it cannot run ahead."""
+    for index, block in enumerate(blocks):
+        experts = [block.ffn.experts] if block.is_sparse else []
+        block.set_modules_to_forward_prefetch([*experts, *blocks[index + 1 : index + 2]])
+
+
+def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
+    """Make each block, an untied embedding and an untied head a unit. The root has the rest."""
+    from torch.distributed import fsdp
+
+    if scalars := [name for name, weight in model.named_parameters() if not weight.ndim]:
+        raise UserError(
+            f"parallel.shard: {scalars[0]} is a scalar, which PyTorch cannot shard. "
+            "Set parallel.shard=false."
+        )
+    make_unit = _unit_maker(mesh, mesh.device_mesh, "dp_replicate", "dp_shard")
     dtype = gathered_dtype(model.arch, precision)
+    experts = _make_expert_units(model, mesh, dtype)
     blocks = [make_unit(block, dtype) for block in model.blocks().values()]
+    if mesh.dims.ep > 1 and mesh.dims.pp_chunks == 1:  # or the next block may run much later
+        _prefetch_before_routing(blocks)
     vocabulary_units = []
     for module in _untied_vocabulary_modules(model):
         if isinstance(module, VocabularyHead):
@@ -131,4 +198,4 @@ def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
             unit = make_unit(module, None if mesh.device.type == "cpu" else dtype)
             unit.set_unshard_in_backward(False)
         vocabulary_units.append(unit)
-    return FsdpSync(make_unit(model, None), blocks, vocabulary_units)
+    return FsdpSync(make_unit(model, None), [*experts, *blocks], vocabulary_units)

@@ -12,7 +12,15 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import Batch, ModelBase
 from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.models.model import sequence_batch
-from pretrainer.models.parallel_plan import apply_fsdp, keep_stages, split_sequences, stage_layers
+from pretrainer.models.parallel_plan import (
+    apply_fsdp,
+    keep_stages,
+    on_expert_mesh,
+    split_experts,
+    split_sequences,
+    stage_layers,
+)
+from pretrainer.nn.param_spec import find_param_spec
 from pretrainer.optim.optimizer import Trainable
 from pretrainer.parallel.gradient_sync import DdpSync, FsdpSync, GradientSync
 from pretrainer.parallel.mesh import Mesh, placements
@@ -47,14 +55,18 @@ class ParallelModel:
         self.arch = model.arch
         self.gradient_sync = gradient_sync or GradientSync()
         self._parameters = dict(model.named_parameters())  # FSDP swaps them during a pass
-        self.shard_specs = {
-            name: mesh.shard_spec(weight, primary=name != TOKEN_EMBEDDINGS or not mesh.pp_rank)
-            for name, weight in self._parameters.items()
-        }
+        self._on_expert_mesh = on_expert_mesh(model, mesh)
+        self.shard_specs = {name: self._shard_spec(name) for name in self._parameters}
         self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
         self._partly_trained = model.partly_trained_parameters()
-        whole_model = build_on_meta(self.arch) if mesh.dims.pp > 1 else model
+        whole_model = build_on_meta(self.arch) if mesh.dims.pp * mesh.dims.ep > 1 else model
         self.num_parameters = whole_model.num_parameters
+
+    def _shard_spec(self, name: str) -> ShardSpec:
+        mesh, weight = self.mesh, self._parameters[name]
+        if name in self._on_expert_mesh:
+            return mesh.expert_shard_spec(weight)
+        return mesh.shard_spec(weight, primary=name != TOKEN_EMBEDDINGS or not mesh.pp_rank)
 
     @classmethod
     def allocate(cls, arch: Architecture, mesh: Mesh, precision: str) -> "ParallelModel":
@@ -64,6 +76,8 @@ class ParallelModel:
             split_sequences(model, mesh)
         if dims.pp > 1:
             keep_stages(model, mesh)
+        if arch.moe.num_experts and dims.has_expert_mesh:
+            split_experts(model, mesh)
         gradient_sync: GradientSync | None = None
         if dims.uses_fsdp:
             gradient_sync = apply_fsdp(model, mesh, precision)
@@ -131,7 +145,8 @@ class ParallelModel:
         for name, spec in self.shard_specs.items():
             if self._parameters[name].requires_grad:
                 group, scale = self.model.param_group(name, torch.empty(spec.shape, device="meta"))
-                trainables.append(Trainable(name, self.weights[name], group, scale, spec))
+                matrices = find_param_spec(self.model, name, self._parameters[name]).matrices
+                trainables.append(Trainable(name, self.weights[name], group, scale, spec, matrices))
         return trainables
 
     def zero_grad(self) -> None:
@@ -159,6 +174,9 @@ class ParallelModel:
                 grads[name][: max(0, num_old_rows)] = 0
         if self.arch.head.tied and TOKEN_EMBEDDINGS in grads:
             mesh.all_reduce_([grads[TOKEN_EMBEDDINGS]], "pp_ends")
+        experts = [grads.pop(name) for name in list(grads) if name in self._on_expert_mesh]
+        if not mesh.dims.uses_fsdp:
+            mesh.all_reduce_(experts, "expert_replicate")
         if mesh.dims.tp > 1:  # each rank has used the unsplit weights on its slice of the sequence
             unsplit = [name for name in grads if "tp" not in placements(self._parameters[name])]
             mesh.all_reduce_([grads[name] for name in unsplit], "tp")
@@ -174,7 +192,7 @@ class ParallelModel:
         """Return the modules whose gradients are complete after a stage's last backward pass."""
         model: Any = self.model
         layers = stage_layers(self.arch.layers, stage, self.mesh.dims.num_stages)
-        modules = [model.encoder.blocks[index] for index in layers]
+        modules = [x for index in layers for x in model.encoder.blocks[index].modules()]
         if stage == self.mesh.stages[-1]:
             modules += model.heads.values()
         if stage == self.mesh.stages[0]:

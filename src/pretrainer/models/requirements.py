@@ -14,6 +14,10 @@ _BLOCK_KEYS = (
     *("kv_heads", "head_width", "norm_position", "qk_norm", "attention_scale", "attention_bias"),
     *("gated", "heads", "ffn_width"),
 )
+_EXPERT_KEYS = (
+    *("active_experts", "expert_width", "dense_layers", "normalize_routing"),
+    *("load_balancing", "router_z_loss"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None
         **dict.fromkeys(
             ("kernel_size", "block_size"), (arch.encoder == "gatedcnn", "model.encoder=gatedcnn")
         ),
+        **dict.fromkeys(_EXPERT_KEYS, (arch.moe.num_experts, "a built-in mixture of experts")),
         "bidirectional": (arch.encoder in ("rnn", "lstm", "gru"), "an rnn, lstm or gru encoder"),
         "sinusoids": ("sinusoidal" in positions, "model.positions=sinusoidal"),
         "relative_buckets": ("relative" in positions, "model.positions=relative"),

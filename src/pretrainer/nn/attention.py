@@ -14,12 +14,21 @@ from pretrainer.nn.config import BlockConfig
 from pretrainer.nn.kernels import KernelModule, c_attention, use_c_kernel
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import Linear, project
-from pretrainer.nn.norm import QKNorm
+from pretrainer.nn.norm import AcrossHeadsNorm, QKNorm
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.rotary import rotate
 from pretrainer.nn.sequence_batch import pad, unpad
 
 __all__ = ["Attention", "AttentionArgs"]
+
+
+def _build_qk_norm(config: BlockConfig, projected_size: int) -> QKNorm | None:
+    attention = config.attention
+    if not attention.qk_norm:
+        return None
+    if attention.qk_norm_across_heads:
+        return AcrossHeadsNorm(projected_size, config.norm.eps, attention.qk_norm_weight)
+    return QKNorm(attention.head_dim, config.norm.eps, attention.qk_norm_weight)
 
 
 class Attention(KernelModule):
@@ -43,12 +52,9 @@ class Attention(KernelModule):
         self.value = Linear(hidden_size, kv_size, attention.bias)
         self.output = Linear(query_size, hidden_size, attention.bias and attention.output_bias)
         self.norm_before_rope = attention.qk_norm and attention.qk_norm_weight
-        self.query_norm, self.key_norm = (
-            QKNorm(attention.head_dim, config.norm.eps, attention.qk_norm_weight)
-            if attention.qk_norm
-            else None
-            for _ in range(2)
-        )
+        self.query_norm = _build_qk_norm(config, query_size)
+        self.key_norm = _build_qk_norm(config, kv_size)
+        self.clip = attention.clip_qkv
         # Where the scores are not divided by sqrt(head_dim), the queries take that factor.
         query_scale = 1.0 if attention.scaled else attention.head_dim**-0.5
         # Cross-attention's queries start equal to its keys, so that a token finds itself in the
@@ -63,14 +69,15 @@ class Attention(KernelModule):
     def _split_heads(self, projected: Tensor, args: AttentionArgs, part: str) -> Tensor:
         """Turn the `query`, `key` or `value` projection into (batch, heads, length, head_dim)."""
         heads = projected.unflatten(-1, (-1, self.head_dim))
-        if part != "value":
-            norm = self.query_norm if part == "query" else self.key_norm
-            if norm is not None and self.norm_before_rope:
-                heads = norm(heads)
-            if args.rotation is not None:
-                heads = rotate(heads, args.rotation, use_c_kernel(self.kernels, heads))
-            if norm is not None and not self.norm_before_rope:
-                heads = norm(heads)
+        norm = {"query": self.query_norm, "key": self.key_norm, "value": None}[part]
+        if norm is not None and self.norm_before_rope:
+            heads = norm(heads)
+        if self.clip is not None:
+            heads = heads.clamp(-self.clip, self.clip)
+        if args.rotation is not None and part != "value":
+            heads = rotate(heads, args.rotation, use_c_kernel(self.kernels, heads))
+        if norm is not None and not self.norm_before_rope:
+            heads = norm(heads)
         unpadded = args.unpadded_queries if part == "query" else args.unpadded_keys
         return pad(heads, unpadded).transpose(1, 2)
 

@@ -1,67 +1,70 @@
-"""Auxiliary losses, such as a load-balancing loss, on their way from a block to the gradient."""
+"""Auxiliary losses, such as a load-balancing loss, on their way from a layer to the gradient."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-
-Backward = Callable[[Tensor], None]
-
-
-class AuxLoss(NamedTuple):
-    """One layer's auxiliary loss. As a sum over tokens, it depends on no micro-batch or rank."""
-
-    loss_sum: Tensor
-    num_tokens: Tensor
-    coefficient: float  # its weight in the training loss
 
 
 class AuxLossCollector:
     """Holds the auxiliary losses of a model's forward passes until the next backward pass.
 
-    The stack adds what its blocks *return*, so activation checkpointing counts nothing twice.
-    Outside `added_to`, and without gradients, the losses are dropped.
+    They are sums over tokens, so their total depends on neither micro-batches nor ranks.
     """
 
     def __init__(self) -> None:
-        self.totals: dict[str, Tensor] = {}  # [loss sum, tokens] of the last step, over all layers
-        self._pending: list[Tensor] = []
-        self._collecting = False
+        self._losses: list[Tensor] = []
+        self._measuring = False
 
-    def add(self, losses: Mapping[str, AuxLoss]) -> None:
-        if not self._collecting or not torch.is_grad_enabled():
-            return
-        for name, loss in losses.items():
-            self._pending.append(loss.coefficient * loss.loss_sum)
-            sums = torch.stack([loss.loss_sum.detach().float(), loss.num_tokens.float()])
-            self.totals[name] = sums + self.totals.get(name, 0.0)
+    @property
+    def is_collecting(self) -> bool:
+        """Whether the current forward pass belongs to an optimizer step."""
+        return self._measuring and torch.is_grad_enabled()
+
+    def _reset_statistics(self) -> None:
+        """Forget what a subclass has counted in the last step."""
 
     @contextmanager
-    def added_to(self, backward: Backward, step_tokens: int) -> Iterator[Backward]:
-        """Collect for one optimizer step, and yield a `backward` that adds the pending losses.
-
-        They are divided by `step_tokens`, the number of tokens in the step on all ranks.
-        """
-
-        def backward_with_aux(loss: Tensor) -> None:
-            pending, self._pending = self._pending, []
-            backward(loss + torch.stack(pending).sum() / step_tokens if pending else loss)
-
-        self.totals = {}
-        self._collecting = True
+    def measuring(self) -> Iterator[None]:
+        """Collect the losses and the statistics of one optimizer step."""
+        self._reset_statistics()
+        self._measuring = True
         try:
-            yield backward_with_aux
+            yield
         finally:
-            self._collecting = False
-            self._pending = []
+            self._measuring = False
+            self._losses = []
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Ignore the forward passes inside, such as those that only keep an idle rank in step."""
-        was_collecting, self._collecting = self._collecting, False
+        before, self._measuring = self._measuring, False
         try:
             yield
         finally:
-            self._collecting = was_collecting
+            self._measuring = before
+
+    def take_loss(self) -> Any:
+        """Return and forget the losses since the last call, or 0 if there are none."""
+        losses, self._losses = self._losses, []
+        return sum(losses)
+
+
+class _WithAuxLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+def with_aux_loss(hidden: Tensor, loss: Tensor) -> Tensor:
+    """Return `hidden`, whose backward pass now also takes the gradient of `loss`.
+
+    A pipeline stage needs this, since only the last one has a loss to add it to.
+    """
+    return _WithAuxLoss.apply(hidden, loss)

@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.activations import activate
 from pretrainer.nn.attention import Attention, AttentionArgs
-from pretrainer.nn.aux_loss import AuxLoss
 from pretrainer.nn.config import AttentionConfig, BlockConfig, FeedForwardConfig
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import MAX_FUSED_INPUT_SIZE, Linear, project
+from pretrainer.nn.moe.layer import MixtureOfExperts, Routing
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.selective_checkpoint import selective_contexts
@@ -49,8 +49,8 @@ class FeedForward(KernelModule):
 
 
 # The module for each class of config section. A new kind of layer goes here.
-# An attention module is built and called like `Attention`. A feed-forward module returns its
-# output, or a pair of its output and a dict of named `AuxLoss` values.
+# An attention module is built and called like `Attention`, and a dense feed-forward module like
+# `FeedForward`.
 ATTENTION_MODULES: dict[type, Callable[..., nn.Module]] = {AttentionConfig: Attention}
 FFN_MODULES: dict[type, Callable[[BlockConfig], nn.Module]] = {FeedForwardConfig: FeedForward}
 
@@ -58,7 +58,7 @@ FFN_MODULES: dict[type, Callable[[BlockConfig], nn.Module]] = {FeedForwardConfig
 class BlockOutput(NamedTuple):
     hidden: Tensor
     scores: Tensor | None  # for residual attention
-    aux_losses: dict[str, AuxLoss]
+    routing: Routing | None  # of a mixture of experts
 
 
 class Block(KernelModule):
@@ -75,7 +75,8 @@ class Block(KernelModule):
             self.cross_norm = new_norm()
             self.cross = new_attention(config, cross=True)
         self.ffn_norm = new_norm()
-        self.ffn = FFN_MODULES[type(config.ffn)](config)
+        self.is_sparse = config.moe is not None
+        self.ffn = (MixtureOfExperts if self.is_sparse else FFN_MODULES[type(config.ffn)])(config)
         self.attention_dropout = Dropout(config.dropout["attention_output"])
         self.ffn_dropout = Dropout(config.dropout["ffn_output"])
         self.attention_gain, self.ffn_gain = (  # LayerScale
@@ -95,11 +96,46 @@ class Block(KernelModule):
         Selective checkpointing belongs here, since it has to see the block's operators.
         """
         inputs = self, hidden, self_args, cross_args, cache
-        if self.kernels.recompute == "selective":
-            return checkpoint(
-                Block._add_branches, *inputs, use_reentrant=False, context_fn=selective_contexts
-            )
-        return Block._add_branches(*inputs)
+        if self.kernels.recompute != "selective":
+            return Block._add_branches(*inputs)
+        selective = partial(checkpoint, use_reentrant=False, context_fn=selective_contexts)
+        if not self.is_sparse:
+            return selective(Block._add_branches, *inputs)
+        # Nothing of the experts is worth keeping, and FSDP's hooks cannot run under the policy.
+        hidden, scores = selective(Block._add_attention, *inputs)
+        hidden, routing = checkpoint(Block._add_ffn, self, hidden, use_reentrant=False)
+        return BlockOutput(hidden, scores, routing)
+
+    def _branch_input(self, hidden: Tensor, norm: nn.Module) -> Tensor:
+        return norm(hidden) if self.pre_norm else hidden
+
+    def _add_branch(
+        self, hidden: Tensor, branch: Tensor, norm: nn.Module, scale: Tensor | None, drop: Dropout
+    ) -> Tensor:
+        hidden = hidden + drop(branch if scale is None else branch * scale)
+        return hidden if self.pre_norm else norm(hidden)
+
+    def _add_attention(
+        self,
+        hidden: Tensor,
+        self_args: AttentionArgs,
+        cross_args: AttentionArgs | None,
+        cache: LayerCache | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm, drop = self.attention_norm, self.attention_dropout
+        branch, scores = self.attention(self._branch_input(hidden, norm), self_args, cache)
+        hidden = self_args.select_outputs(hidden)
+        hidden = self._add_branch(hidden, branch, norm, self.attention_gain, drop)
+        if cross_args is not None:
+            branch, _ = self.cross(self._branch_input(hidden, self.cross_norm), cross_args, cache)
+            hidden = self._add_branch(hidden, branch, self.cross_norm, None, drop)
+        return hidden, scores
+
+    def _add_ffn(self, hidden: Tensor) -> tuple[Tensor, Routing | None]:
+        norm = self.ffn_norm
+        outputs = self.ffn(self._branch_input(hidden, norm))
+        branch, routing = outputs if self.is_sparse else (outputs, None)
+        return self._add_branch(hidden, branch, norm, self.ffn_gain, self.ffn_dropout), routing
 
     def _add_branches(
         self,
@@ -108,26 +144,9 @@ class Block(KernelModule):
         cross_args: AttentionArgs | None,
         cache: LayerCache | None,
     ) -> BlockOutput:
-        def branch_input(hidden: Tensor, norm: nn.Module) -> Tensor:
-            return norm(hidden) if self.pre_norm else hidden
-
-        def add_branch(
-            hidden: Tensor, branch: Tensor, norm: nn.Module, scale: Tensor | None, drop: Dropout
-        ) -> Tensor:
-            hidden = hidden + drop(branch if scale is None else branch * scale)
-            return hidden if self.pre_norm else norm(hidden)
-
-        branch, scores = self.attention(branch_input(hidden, self.attention_norm), self_args, cache)
-        hidden = self_args.select_outputs(hidden)
-        drop = self.attention_dropout
-        hidden = add_branch(hidden, branch, self.attention_norm, self.attention_gain, drop)
-        if cross_args is not None:
-            branch, _ = self.cross(branch_input(hidden, self.cross_norm), cross_args, cache)
-            hidden = add_branch(hidden, branch, self.cross_norm, None, drop)
-        outputs = self.ffn(branch_input(hidden, self.ffn_norm))
-        branch, aux_losses = outputs if isinstance(outputs, tuple) else (outputs, {})
-        hidden = add_branch(hidden, branch, self.ffn_norm, self.ffn_gain, self.ffn_dropout)
-        return BlockOutput(hidden, scores, aux_losses)
+        hidden, scores = self._add_attention(hidden, self_args, cross_args, cache)
+        hidden, routing = self._add_ffn(hidden)
+        return BlockOutput(hidden, scores, routing)
 
     def forward(
         self,

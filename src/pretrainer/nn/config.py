@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from pretrainer.core.config import Count, Section, Whole
 from pretrainer.media.config import Patches
@@ -27,6 +27,7 @@ Pooling = Literal["first", "last", "mean", "max"]
 Sinusoids = Literal["halves", "interleaved", "fairseq"]
 Init = Literal["normal", "scaled", "zero_output"]
 MAX_REGULARIZATION = 2.0
+EXPERT_ALIGNMENT = 8  # PyTorch's grouped matmul needs rows of a multiple of 16 bytes
 # Where dropout acts. `attention` is on the probabilities, and `activation` inside the feed-forward.
 DropoutSite = Literal[
     "embedding", "attention", "attention_output", "activation", "ffn_output", "classifier"
@@ -229,6 +230,8 @@ class AttentionConfig(LayerSection):
     head_dim: Count = Field(alias="head_width")
     qk_norm: bool = False
     qk_norm_weight: bool = Field(default=False, alias="qk_gain")  # such a norm comes before RoPE
+    qk_norm_across_heads: bool = False  # one norm spans all of a token's heads, as in OLMoE
+    clip_qkv: PositiveFloat | None = None  # bounds the queries, keys and values before RoPE
     scaled: bool = Field(default=True, alias="attention_scale")  # by 1 / sqrt(head_dim)
     bias: bool = Field(default=False, alias="attention_bias")
     output_bias: bool = Field(default=True, alias="attention_output_bias")  # only if `bias` is set
@@ -250,6 +253,18 @@ class FeedForwardConfig(LayerSection):
     activation: Activation = "silu"
     gated: bool = False
     bias: bool = Field(default=False, alias="ffn_bias")
+
+
+class MoeConfig(LayerSection):
+    """The mixture of experts that takes the place of the MLP, unless there are no experts."""
+
+    num_experts: Whole = Field(default=0, alias="experts")
+    top_k: Whole = Field(default=0, alias="active_experts")
+    intermediate_size: Whole = Field(default=0, alias="expert_width")
+    dense_layers: tuple[Whole, ...] = ()  # these keep the MLP
+    normalize: bool = Field(default=True, alias="normalize_routing")  # a token's weights sum to 1
+    load_balancing: NonNegativeFloat = 0.02  # this and the next are weights in the training loss
+    router_z_loss: NonNegativeFloat = 0.001
 
 
 class CnnConfig(LayerSection):
@@ -313,6 +328,7 @@ class BlockConfig:
     attention_norm: bool = True  # whether self-attention has a norm
     cross_attention: bool = False
     layer_scale: bool = False
+    moe: MoeConfig | None = None  # if set, the feed-forward module is a mixture of experts
 
     @property
     def window(self) -> int | None:

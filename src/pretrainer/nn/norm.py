@@ -1,6 +1,7 @@
 """Normalisation layers. Their statistics are always computed in fp32."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +75,34 @@ class QKNorm(RmsNorm):
         if self.weight is None:
             return outputs
         return (outputs * self.weight).type_as(inputs)
+
+
+class HeadSplit(NamedTuple):
+    """Which share of an attention layer's heads a rank has."""
+
+    rank: int
+    num_ranks: int
+    gather: Callable[[Tensor], Tensor]  # concatenates all ranks' tensors along the last axis
+
+
+class AcrossHeadsNorm(QKNorm):
+    """RMSNorm over all heads of a token's queries or keys together, as in OLMoE."""
+
+    split: HeadSplit | None = None  # under tensor or context parallelism
+
+    def forward(self, heads: Tensor) -> Tensor:
+        features = heads.flatten(-2)
+        if self.split is None:
+            return super().forward(features).view_as(heads)
+        index, count, gather = self.split
+        squares = gather(features.float().square().mean(-1, keepdim=True))
+        outputs = (features * (squares.mean(-1, keepdim=True) + self.eps).rsqrt()).view_as(heads)
+        if self.weight is not None:
+            # With too few key heads, several ranks have a copy of the same one.
+            by_head = self.weight.view(-1, heads.shape[-1])
+            copies = heads.shape[-2] * count // len(by_head)
+            outputs = outputs * by_head.repeat_interleave(copies, 0).chunk(count)[index]
+        return outputs.type_as(heads)
 
 
 class LayerNorm(nn.LayerNorm, _Norm):

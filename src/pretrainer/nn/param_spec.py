@@ -25,6 +25,7 @@ class ParamSpec:
     is_score_bias: bool = False  # it starts at the usual standard deviation under every `init`
     constant: float | None = None  # its initial value, if that is not random
     seeded_as: str | None = None  # the sibling layer whose random numbers it may start from
+    matrices: int = 1  # it is this many matrices below each other, which Muon treats apart
 
 
 def find_param_spec(model: nn.Module, name: str, weight: Tensor) -> ParamSpec:

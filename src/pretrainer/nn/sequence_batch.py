@@ -50,6 +50,7 @@ class SequenceBatch:
     mask: Tensor | None = None  # (batch, 1, queries, keys), which replaces all other masks
     media: Tensor | None = None  # pixels or audio frames, for which tokens are placeholders
     frame_lengths: Tensor | None = None  # each row's number of audio frames, without padding
+    idle: bool = False  # the batch only keeps its rank in step with the others
 
     @property
     def token_indices(self) -> Tensor:

@@ -100,6 +100,11 @@ class SequenceSplit:
         """Join all states of the sequence, without the padding that `padded` added."""
         return all_gather(self.gather_context_slice(hidden), 1, self.cp_mesh)[:, :length]
 
+    def gather_features(self, local: Tensor) -> Tensor:
+        """Concatenate the tensors of all ranks that split the sequence, along the last axis."""
+        last = local.ndim - 1
+        return all_gather(all_gather(local, last, self.tp_mesh), last, self.cp_mesh)
+
     def sum_over_context(self, local: Tensor) -> Tensor:
         assert self.cp_mesh is not None
         return _SumOverRanks.apply(local, self.cp_mesh.get_group())

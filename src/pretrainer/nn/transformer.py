@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from pretrainer.nn.attention_backends.args import AttentionArgs
 from pretrainer.nn.attention_backends.choice import AttentionCall, choose_backend
 from pretrainer.nn.attention_backends.prepare import prepare_args
-from pretrainer.nn.aux_loss import AuxLossCollector
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import BlockConfig, StackConfig
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.masks import Mask, cross_attention_mask, self_attention_mask
+from pretrainer.nn.moe.balancing import ExpertBalancer
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
 from pretrainer.nn.positions import PositionBias, alibi_slopes, relative_buckets
@@ -41,10 +41,11 @@ def _scatter_states(states: Tensor, indices: Tensor, shape: torch.Size) -> Tenso
 class Transformer(KernelModule):
     """A stack of blocks, which also builds their attention masks, biases and rotary angles."""
 
-    def __init__(self, config: StackConfig, aux_losses: AuxLossCollector | None = None) -> None:
+    def __init__(self, config: StackConfig, balancer: ExpertBalancer | None = None) -> None:
         super().__init__()
         self.config = config
-        self.aux_losses = aux_losses or AuxLossCollector()
+        self.balancer = balancer
+        self.sequence_slice = 0, 1  # which slice of each sequence this rank has, and of how many
         self.depth = len(config.blocks)
         self.stage_layers = range(self.depth)  # the layers of the pipeline stage that runs next
         distinct = config.blocks[:1] if config.share_layers else config.blocks
@@ -158,6 +159,13 @@ class Transformer(KernelModule):
         mask = cross_attention_mask(sequences, source)
         return self._prepare(self.config.blocks[0], mask, None, cached)._replace(memory=memory)
 
+    def _real_tokens(self, sequences: SequenceBatch) -> Tensor | None:
+        """Return which of this rank's hidden states are not padding, or None if none is."""
+        if (mask := sequences.token_mask) is None:
+            return None
+        index, count = self.sequence_slice
+        return unpad(mask, sequences.unpadded).chunk(count, 1)[index]
+
     def forward(
         self,
         hidden: Tensor,
@@ -176,6 +184,10 @@ class Transformer(KernelModule):
         layer_args = self.attention_args(
             sequences, cache, first_only and not self.config.mean_first
         )
+        balancer = self.balancer
+        if balancer and (sequences.idle or not balancer.is_collecting):
+            balancer = None
+        real = self._real_tokens(sequences) if balancer else None
         scores = None
         for index in self.stage_layers:
             args = layer_args[index]
@@ -186,13 +198,12 @@ class Transformer(KernelModule):
                 args = args._replace(bias=scores if args.bias is None else scores + args.bias)
             if index == self.depth - 1:
                 args = args._replace(output_indices=output_indices)
-            block = self.blocks[index % len(self.blocks)]
-            hidden, scores, losses = block(
+            block: Any = self.blocks[index % len(self.blocks)]
+            hidden, scores, routing = block(
                 hidden, args, cross_args, cache[index] if cache else None
             )
-            if losses and len(self.stage_layers) < self.depth:
-                raise NotImplementedError("pipeline parallelism does not support auxiliary losses")
-            self.aux_losses.add(losses)
+            if balancer and routing:
+                balancer.add(index, routing, block.ffn.load, real)
         if self.stage_layers.stop < self.depth:
             return hidden
         if self.config.mean_first:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,7 +62,8 @@ class Muon(torch.optim.Optimizer):
     while the tensor `found_inf` is 1, without the host reading that tensor.
 
     With `shard_specs`, the parameters may be shards. Each rank then receives some of the whole
-    matrices by all-to-all, and orthogonalises them on `device`.
+    matrices by all-to-all, and orthogonalises them on `device`. A parameter may hold several
+    `matrices` below each other, such as one for each expert, which are orthogonalised apart.
     """
 
     found_inf: Tensor | None = None
@@ -76,27 +78,46 @@ class Muon(torch.optim.Optimizer):
         matmul_fn: MatmulFn = torch.bmm,
         shard_specs: Mapping[Tensor, ShardSpec] | None = None,
         device: torch.device | None = None,
+        matrices: Mapping[Tensor, int] | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.shard_specs = shard_specs or {}
+        self.matrices = matrices or {}
         self.device = device
         self.dtype = dtype
-        self._orthogonalize = partial(orthogonalize, dtype=dtype, matmul_fn=matmul_fn)
+        self._matmul_fn = matmul_fn
+
+    def _orthogonalize(self, stack: Tensor, rows: int) -> Tensor:
+        """Orthogonalise each run of `rows` rows, in batches of a bounded size."""
+        matrices = stack.reshape(-1, rows, stack.shape[2])
+        batches = matrices.split(max(1, MAX_STACK_ELEMENTS // (rows * stack.shape[2])))
+        results = [orthogonalize(batch, self.dtype, self._matmul_fn) for batch in batches]
+        return (results[0] if len(results) == 1 else torch.cat(results)).reshape(stack.shape)
+
+    def _layout(self, parameter: Tensor) -> tuple[ShardSpec, int]:
+        """Return the shards that must be assembled for a parameter, and one matrix's rows."""
+        spec = self.shard_specs.get(parameter) or ShardSpec.whole(parameter.shape)
+        count = self.matrices.get(parameter, 1)
+        rows = spec.shape[0] // count
+        if count > 1 and count % len(spec.boxes) == 0:  # each rank has whole matrices already
+            return replace(ShardSpec.whole(parameter.shape), replica_group=spec.replica_group), rows
+        return spec, rows
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_spec = defaultdict(list)
+            by_layout = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    spec = self.shard_specs.get(parameter) or ShardSpec.whole(parameter.shape)
-                    by_spec[spec].append(parameter)
-            for spec, parameters in by_spec.items():
+                    by_layout[self._layout(parameter)].append(parameter)
+            for (spec, rows), parameters in by_layout.items():
                 count = max(1, MAX_STACK_ELEMENTS // math.prod(spec.shape)) * spec.num_ranks
                 for start in range(0, len(parameters), count):
-                    self._update(parameters[start : start + count], spec, group)
+                    self._update(parameters[start : start + count], spec, rows, group)
 
-    def _update(self, parameters: list[Any], spec: ShardSpec, group: dict[str, Any]) -> None:
+    def _update(
+        self, parameters: list[Any], spec: ShardSpec, rows: int, group: dict[str, Any]
+    ) -> None:
         grads = torch.stack([parameter.grad for parameter in parameters]).nan_to_num_(0, 0, 0)
         enabled = grads.new_ones(()) if self.found_inf is None else 1 - self.found_inf
         momentum_weight = enabled * (1 - group["momentum"])
@@ -108,9 +129,11 @@ class Muon(torch.optim.Optimizer):
             grad.lerp_(momentum, group["momentum"])  # Nesterov
         lr = enabled * group["lr"]
         decay = 1 - lr * group["weight_decay"]
-        step_size = -lr * 0.2 * math.sqrt(max(spec.shape))
+        step_size = -lr * 0.2 * math.sqrt(max(rows, spec.shape[1]))
         # The ranks exchange the matrices in `dtype`, so one process rounds them to it as well.
         stack = grads.to(self.device, self.dtype)
-        updates = spec.map_whole_tensors(stack, self._orthogonalize).to(grads.device)
+        updates = spec.map_whole_tensors(stack, partial(self._orthogonalize, rows=rows)).to(
+            grads.device
+        )
         for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(decay).addcmul_(update, step_size)

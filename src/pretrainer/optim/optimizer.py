@@ -36,6 +36,7 @@ class Trainable:
     group: ParamGroup
     lr_scale: float = 1.0
     shard_spec: ShardSpec | None = None
+    matrices: int = 1  # the whole parameter is this many matrices below each other
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ def _muon(items: Sequence[Trainable], context: BuildContext) -> list[torch.optim
             matmul_fn=context.matmul_fn,
             shard_specs=context.shard_specs,
             device=context.device,
+            matrices={item.parameter: item.matrices for item in matrices},
         )
         optimizers.append(muon)
     return optimizers

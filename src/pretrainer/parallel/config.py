@@ -21,6 +21,9 @@ class ParallelConfig(Section):
     """The tensor-parallel size: the number of ranks that split each Transformer block."""
     context: Count = 1
     """The context-parallel size: the number of ranks that split each sequence."""
+    expert: Count = 1
+    """The expert-parallel size: the number of ranks among which each layer's experts are divided.
+    They are data-parallel or tensor-parallel ranks, so this takes no further ranks."""
     pipeline: Count = 1
     """The pipeline-parallel size: the number of ranks that the layers are split among."""
     pipeline_chunks: Count | Auto = "auto"
@@ -52,7 +55,8 @@ class ParallelDims:
 
     The ranks of a context-parallel group read the same examples, but they hold the weights as any
     other data-parallel ranks do. So `cp` is not a further factor of the world size: it divides
-    `dp_replicate * dp_shard`.
+    `dp_replicate * dp_shard`. Nor is `ep`: for the experts' weights, a pipeline stage's ranks are
+    arranged anew, as `expert_replicate * expert_shard * ep`.
     """
 
     pp: int = 1
@@ -62,6 +66,7 @@ class ParallelDims:
     offload: bool = False
     cp: int = 1
     pp_chunks: int = 1  # the pipeline stages on each rank
+    ep: int = 1
 
     @property
     def dp(self) -> int:
@@ -98,7 +103,25 @@ class ParallelDims:
     @property
     def splits_model(self) -> bool:
         """Whether a forward pass needs other ranks, which is so in every layout but DDP."""
-        return self.sharded or self.pp * self.tp * self.cp > 1
+        return self.sharded or self.pp * self.tp * self.cp * self.ep > 1
+
+    @property
+    def has_expert_mesh(self) -> bool:
+        """Whether any experts are placed otherwise than their block's other weights.
+
+        Tensor parallelism does not split an expert. Its ranks have different tokens, so to the
+        experts they are data-parallel ranks.
+        """
+        return self.ep * self.tp > 1
+
+    @property
+    def expert_shard(self) -> int:
+        """The number of ranks over which FSDP shards one expert-parallel rank's experts."""
+        return self.dp_shard * self.tp // self.ep if self.sharded else 1
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.world_size // (self.pp * self.expert_shard * self.ep)
 
     def as_config_keys(self) -> dict[str, int | bool]:
         """Return the sizes under the names that `plan --json` shows."""
@@ -108,6 +131,7 @@ class ParallelDims:
             "shards": self.dp_shard,
             "tensor": self.tp,
             "context": self.cp,
+            "expert": self.ep,
             "pipeline_chunks": self.pp_chunks,
             "offload": self.offload,
         }
@@ -126,6 +150,8 @@ class ParallelDims:
             text += f", interleaved in {self.pp_chunks} chunks"
         if self.cp > 1:
             text += f", with {self.cp} context-parallel ranks to a sequence"
+        if self.ep > 1:
+            text += f", with the experts divided among {self.ep} ranks"
         return f"{text}, offloaded" if self.offload else text
 
 
@@ -142,7 +168,9 @@ def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False)
     """
     remaining, left_over = divmod(ranks, config.tensor * config.pipeline * config.replicas)
     assert not left_over, "the layout has not been checked"
-    combined = config.tensor * config.context * config.pipeline * config.replicas > 1
+    combined = (
+        config.tensor * config.context * config.pipeline * config.replicas * config.expert > 1
+    )
     use_fsdp = value_or(config.shard, large or config.offload or combined)
     dp_shard = remaining if use_fsdp else 1
     dp_replicate = remaining * config.replicas // dp_shard
@@ -154,4 +182,5 @@ def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False)
         offload=config.offload,
         cp=config.context,
         pp_chunks=value_or(config.pipeline_chunks, 1),
+        ep=config.expert,
     )

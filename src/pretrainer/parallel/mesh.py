@@ -1,6 +1,6 @@
 """The device mesh, its process groups, and this rank's coordinates in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from pretrainer.parallel.shared_memory import SharedMemoryGroup
 from pretrainer.parallel.watchdog import NEVER
 
 DIM_NAMES = ("pp", "dp_replicate", "dp_shard", "tp")
+EXPERT_DIM_NAMES = ("pp", "expert_replicate", "expert_shard", "ep")
 BUCKET_SIZE = 2**24  # the elements in one all-reduce
 
 
@@ -42,12 +43,16 @@ class Mesh:
     `groups` has a process group for each dimension of more than one rank, and three more where
     they are needed. `dp_shard_tp` spans those two dimensions, `cp` has the neighbouring
     data-parallel ranks that split a sequence, and `pp_ends` has the first and the last stage.
+
+    `connect_experts` adds a second mesh over the same ranks, with `EXPERT_DIM_NAMES`, and its
+    groups. Of those, `expert_shard_ep` spans two dimensions, and so holds each expert once.
     """
 
     def __init__(self, device: torch.device, dims: ParallelDims | None = None) -> None:
         self.device = device
         self.dims = dims or ParallelDims()
         self.device_mesh: Any = None
+        self.expert_mesh: Any = None
         self.groups: dict[str, Any] = {}
         self.pp_rank = self.dp_replicate_rank = self.dp_shard_rank = self.tp_rank = 0
         if self.dims != ParallelDims():
@@ -78,8 +83,26 @@ class Mesh:
             stage_size = dims.world_size // dims.pp
             ends = [[rank, dims.world_size - stage_size + rank] for rank in range(stage_size)]
             self.groups["pp_ends"] = dist.new_subgroups_by_enumeration(ends)[0]
-        # NCCL connects at a group's first call, and that is where a wrong network hangs.
-        for group in filter(None, (dist.group.WORLD, *self.groups.values())):
+        self._open_groups([dist.group.WORLD, *self.groups.values()])
+
+    def connect_experts(self) -> None:
+        """Build the experts' mesh, unless it exists. All ranks must call this."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if self.expert_mesh is not None:
+            return
+        dims, names = self.dims, EXPERT_DIM_NAMES
+        sizes = tuple(getattr(dims, name) for name in names)
+        self.expert_mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+        groups = {x: self.expert_mesh.get_group(x) for x in names[1:] if getattr(dims, x) > 1}
+        if dims.expert_shard * dims.ep > 1:
+            groups["expert_shard_ep"] = dist.new_subgroups(dims.expert_shard * dims.ep)[0]
+        self.groups |= groups
+        self._open_groups(groups.values())
+
+    def _open_groups(self, groups: Iterable[Any]) -> None:
+        """Use each group once, since NCCL connects only then, and a wrong network hangs there."""
+        for group in filter(None, groups):
             if dist.get_backend(group) != "fake":  # which never waits, and refuses a timeout
                 group.set_timeout(NEVER)
             probe = torch.ones(1, device=self.device)
@@ -117,6 +140,20 @@ class Mesh:
             self.groups.get("dp_replicate"),
             primary and not self.dp_replicate_rank and self.tp_rank < tp_size,
         )
+
+    def expert_shard_spec(self, weight: Tensor) -> ShardSpec:
+        """Describe the shards of stacked experts, of which `weight` has this rank's experts."""
+        dims = self.dims
+        shape = (len(weight) * dims.ep, weight.shape[1])
+        _, replica, shard_rank, ep_rank = self.expert_mesh.get_coordinate()
+        owned = [chunk_box(whole_box(shape), 0, rank, dims.ep) for rank in range(dims.ep)]
+        boxes = tuple(
+            chunk_box(box, 0, shard, dims.expert_shard)
+            for shard in range(dims.expert_shard)
+            for box in owned
+        )
+        groups = self.groups.get("expert_shard_ep"), self.groups.get("expert_replicate")
+        return ShardSpec(shape, boxes, shard_rank * dims.ep + ep_rank, *groups, not replica)
 
     def global_sum(self, values: Tensor, counted: bool = True) -> Tensor:
         """All-reduce `values` over all ranks. A rank that is not `counted` contributes zeros."""

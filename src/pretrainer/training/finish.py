@@ -20,6 +20,7 @@ from pretrainer.model_io.load.weights import with_adapters_merged
 from pretrainer.model_io.training_metadata import describe_training
 from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights
+from pretrainer.models.costs import parameter_counts
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.tasks.base import Task
@@ -72,7 +73,7 @@ def _summarize(
         "ranks": trainer.comm.size,
         "resumed_from": components.resumed_from,
         "parent": parent_summary(manifest),
-        "parameters": trainer.parallel_model.num_parameters,
+        **parameter_counts(trainer.run.arch, trainer.parallel_model.num_parameters),
         "skipped": components.data.summary()["skipped"] + components.too_long["skipped"],
         "truncated": components.too_long["truncated"],
         "valid": outcome.metrics,

@@ -87,10 +87,8 @@ def _linear_layers(model: ModelBase, tp: int) -> Iterator[tuple[str, int, int]]:
     A subclass may compute anything, so it is left out. So is the router of a mixture of experts,
     where rounding would change which experts a token goes to.
     """
-    balancer = getattr(model, "balancer", None)
-    routers = (
-        {x for router in balancer.routers for x in router.module.modules()} if balancer else ()
-    )
+    hf_routers = getattr(model.balancer, "routers", ())  # a native one is no linear layer
+    routers = {x for router in hf_routers for x in router.module.modules()}
     for prefix, block in model.blocks().items():
         for name, layer in block.named_modules(prefix=prefix):
             if type(layer) not in (Linear, nn.Linear) or layer in routers:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from pretrainer.models.base import ModelBase
 from pretrainer.models.build import build_on_meta
+from pretrainer.models.parallel_plan import split_norms
+from pretrainer.nn.norm import HeadSplit
 from pretrainer.parallel.device import DTYPES
 from pretrainer.training.float8 import convert_model
 from pretrainer.training.planning.resolved_run import ResolvedRun
@@ -55,6 +57,7 @@ def _split_sequences(model: Any, tp: int, cp: int) -> None:
 
     cp_mesh: Any = object() if cp > 1 else None  # the model only asks whether there is one
     model.sequence_split = RepeatingSplit(cp_mesh, None, 0, tp * cp)
+    split_norms(model, HeadSplit(0, tp * cp, gather=lambda local: local))
     for block in model.blocks().values():
         attention = block.attention
         scatter = partial(_as_whole_sequence, tp * cp, attention.head_dim)

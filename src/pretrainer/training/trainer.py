@@ -27,6 +27,7 @@ from pretrainer.training.report.banner import print_stage_start
 from pretrainer.training.skipped_steps import SkippedSteps
 from pretrainer.training.state import TrainerState
 from pretrainer.training.step.forward_backward import ForwardBackward, StepInput
+from pretrainer.training.step.load_balancing import finish_balancing
 from pretrainer.training.step_log import StepLog, StepOutput
 from pretrainer.training.validator import Validator
 
@@ -196,10 +197,9 @@ class Trainer:
         metrics = {name: total / max(counts[name], 1) for name, total in sums.items()}
         metrics |= {"loss": loss, "grad_norm": grad_norm}
         metrics |= self._skipped_steps.flags(skipped, scale_can_shrink)
-        metrics |= self.forward_backward.aux_loss_means()
-        if load_balancing := self.forward_backward.load_balancing:
+        if self.model.balancer:
             speed = lr / self.run.optim.lr * (1 - skipped)
-            metrics |= load_balancing.finish_step(counts["tokens"], speed)
+            metrics |= finish_balancing(self.parallel_model, counts["tokens"], speed)
         return StepOutput(lr, counts["tokens"], step_input.data_wait_seconds, metrics)
 
     def seconds_per_step(self, seconds: float) -> float:

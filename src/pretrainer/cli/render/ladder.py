@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.console import one_line, quantity
+from pretrainer.core.console import one_line, parameter_count, quantity
 
 
 def labelled(lines: Mapping[str, str]) -> str:
@@ -40,7 +40,7 @@ def format_ladder(result: Mapping[str, Any]) -> str:
     row = "{:>8}  {:>7}  {:>10}  {:>7}  {:>8}  {}".format
     lines = [row("FLOPs", "loss", "parameters", "tokens", "lr", "best trial")]
     for x in [*result["budgets"], prediction | {"run": "(forecast)"}]:
-        sizes = quantity(x["parameters"]), quantity(x["tokens"])
+        sizes = parameter_count(x), quantity(x["tokens"])
         lines.append(
             row(format_flops(x["flops"]), f"{x['loss']:.4f}", *sizes, f"{x['lr']:.2g}", x["run"])
         )

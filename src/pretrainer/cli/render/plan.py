@@ -3,7 +3,7 @@
 from typing import Any
 
 from pretrainer.cli.render.ladder import forecast_lines, labelled
-from pretrainer.core.console import byte_size, one_line, pluralize, quantity
+from pretrainer.core.console import byte_size, one_line, parameter_count, pluralize, quantity
 
 
 def _rough_time(seconds: float) -> str:
@@ -60,7 +60,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     else:
         steps = f"{plan['steps']:,} {steps} ({quantity(plan['tokens'])} tokens)"
     lines = {
-        "Model": f"{quantity(plan['parameters'])} parameters; {plan['model']}, "
+        "Model": f"{parameter_count(plan, 'parameters')}; {plan['model']}, "
         f"vocabulary {plan['vocab_size']:,}",
         "Run": f"{steps}, {plan['optimizer']}",
         "Schedule": _schedule(plan),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.console import duration, one_line, quantity
+from pretrainer.core.console import duration, one_line, parameter_count, quantity
 
 MAX_CELL_CHARS = 40
 
@@ -23,7 +23,7 @@ def _score(row: Mapping[str, Any], metric: str) -> str:
 def _sizes(row: Mapping[str, Any]) -> list[str]:
     if row["step"] is None:
         return [""] * 3
-    return [quantity(row["parameters"]), quantity(row["tokens"]), duration(row["seconds"])]
+    return [parameter_count(row), quantity(row["tokens"]), duration(row["seconds"])]
 
 
 def format_trials(result: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ the embeddings, and the direction of RoPE. A norm weight or bias that it require
 """
 
 import math
+import re
 
 import numpy as np
 
@@ -82,6 +83,12 @@ class _Decoder:
             "attention.value_length": attention.head_dim,
             f"attention.{epsilon}": float(arch.norm.eps),
         }
+        if arch.moe.num_experts:
+            layout.metadata |= {
+                "expert_count": arch.moe.num_experts,
+                "expert_used_count": arch.moe.top_k,
+                "expert_feed_forward_length": arch.moe.intermediate_size,
+            }
         if "rotary" in arch.positions.kinds:
             add_rope(layout, arch)
         if window := attention.sliding_window:
@@ -130,9 +137,10 @@ class _Decoder:
         # The runtime always divides the scores by sqrt(head_dim).
         query_scale = 1.0 if attention.scaled else head_dim**0.5
         if attention.qk_norm:
+            norm_size = query_size if attention.qk_norm_across_heads else head_dim
             for name, factor in (("query", query_scale), ("key", 1.0)):
                 weight = self.norm_weight(
-                    f"{native}.{name}_norm", head_dim, attention.qk_norm_weight
+                    f"{native}.{name}_norm", norm_size, attention.qk_norm_weight
                 )
                 self.add(f"{block}.attn_{name[0]}_norm", {"weight": weight.scaled(factor)})
         else:
@@ -149,11 +157,30 @@ class _Decoder:
     def add_feed_forward(self, native: str, block: str) -> None:
         ffn, size = self.arch.ffn, self.arch.hidden_size
         self.add(f"{block}.ffn_norm", self.norm(f"{native}.ffn_norm"))
+        if self.arch.moe.num_experts:
+            self.add_experts(f"{native}.ffn", block)
+            return
         for name in ("gate", "up") if ffn.gated else ("up",):
             module = self.linear(f"{native}.ffn.{name}", ffn.intermediate_size, size, ffn.bias)
             self.add(f"{block}.ffn_{name}", module)
         down = self.linear(f"{native}.ffn.output", size, ffn.intermediate_size, ffn.bias)
         self.add(f"{block}.ffn_down", down)
+
+    def add_experts(self, native: str, block: str) -> None:
+        layout, size = self.layout, self.arch.hidden_size
+        count, inner = self.arch.moe.num_experts, self.arch.moe.intermediate_size
+        self.add(f"{block}.ffn_gate_inp", self.linear(f"{native}.router", count, size, False))
+        for key, name, rows, columns in (
+            ("gate", "gate", inner, size),
+            ("up", "up", inner, size),
+            ("output", "down", size, inner),
+        ):
+            tensor = f"{block}.ffn_{name}_exps.weight"
+            layout.tensors[tensor] = self.weights.get(
+                f"{native}.experts.{key}", count * rows, columns
+            )
+            layout.shapes[tensor] = count, rows, columns
+        self.weights.skip(re.escape(f"{native}.load"))  # which only training uses
 
     def add_head(self, tokens: LazyArray) -> None:
         arch, tensors = self.arch, self.layout.tensors

@@ -14,6 +14,7 @@ _BY_DTYPE = {"fp16": "f16", "bf16": "bf16", "fp32": "f32"}
 _NEEDS_LLAMA_QUANTIZE = re.compile(r"q\d_k(_[sml])?|iq\d_[a-z]+|tq\d_0")
 # llama.cpp adds these matrices to fp32 activations, or reads single rows of them as such.
 _ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
+_ROUTER = ".ffn_gate_inp.weight"  # rounding it would send tokens to other experts
 
 
 def choose_file_type(quantize: str | None, dtype: str, out: Path) -> str:
@@ -48,7 +49,7 @@ def tensor_type(name: str, shape: tuple[int, ...], file_type: str, is_head: bool
     The output head suffers most from rounding, so it keeps 8 bits. A quantized type stores blocks
     of 32 values, and a matrix whose rows do not divide into those stays in f16.
     """
-    if len(shape) == 1 or name in _ALWAYS_F32:
+    if len(shape) == 1 or name in _ALWAYS_F32 or name.endswith(_ROUTER):
         return TensorType.F32
     chosen = TensorType["Q8_0" if is_head and file_type.startswith("q") else file_type.upper()]
     return TensorType.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[chosen][0] else chosen

@@ -29,6 +29,8 @@ class Layout:
     # Each key goes below the architecture's name, unless it starts with a slash.
     metadata: Metadata = field(default_factory=dict)
     tensors: dict[str, LazyArray] = field(default_factory=dict)
+    # The shape in the file of each tensor whose array has the first two axes flattened.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what users should know, in whole sentences
 
     def limit_context(self, length: int, reason: str) -> None:

@@ -37,6 +37,15 @@ _GELU = {"activation": "gelu_fast", "norm": "layer"}
 LLAMA = Runtime("llama", _SWIGLU, (*_ROTARY, "ffn_bias"), interleaved=True)
 QWEN2 = Runtime("qwen2", _SWIGLU, _ROTARY)
 QWEN3 = Runtime("qwen3", _SWIGLU | {"qk_norm": True}, _ROTARY)
+_EXPERTS = ("experts", "active_experts", "expert_width")
+MIXTRAL = Runtime("llama", _SWIGLU, (*_ROTARY, *_EXPERTS), interleaved=True)
+QWEN3_MOE = Runtime("qwen3moe", QWEN3.fixed, (*_ROTARY, *_EXPERTS))
+OLMOE = Runtime(
+    "olmoe",
+    QWEN3.fixed | {"qk_norm_across_heads": True, "normalize_routing": False},
+    (*(key for key in _ROTARY if key != "attention_bias"), *_EXPERTS),
+    can_tie=False,
+)
 APERTUS = Runtime("apertus", {"activation": "relu2", "qk_norm": True}, _ROTARY, can_tie=False)
 ARCEE = Runtime("arcee", {"activation": "relu2"}, _ROTARY, interleaved=True)
 GPT2 = Runtime("gpt2", _GELU | {"positions": ("learned",)}, (*_FREE, "ffn_bias"))
@@ -47,6 +56,10 @@ BLOOM = Runtime(
 
 def _nearest(arch: Architecture) -> Runtime:
     attention, scaling = arch.attention, arch.positions.rope_scaling
+    if arch.moe.num_experts and arch.norm.kind != "layer":
+        if attention.qk_norm:
+            return OLMOE if attention.qk_norm_across_heads else QWEN3_MOE
+        return MIXTRAL
     if arch.norm.kind == "layer":
         return BLOOM if "alibi" in arch.positions.kinds else GPT2
     if not arch.ffn.gated and arch.ffn.activation != "silu":
@@ -80,9 +93,16 @@ def choose_runtime(arch: Architecture) -> Runtime:
     """Return the architecture that computes `arch`, or raise a UserError that names a setting."""
     _require_causal_lm(arch)
     runtime, attention = _nearest(arch), arch.attention
+    if arch.moe.num_experts and arch.head.logit_cap:
+        raise refusal("it has a logit cap, which is approximated only for a dense model")
     require_settings(arch, runtime.name, runtime.fixed, runtime.free)
-    if runtime in (QWEN3, ARCEE) and attention.bias and attention.output_bias:
+    if runtime in (QWEN3, QWEN3_MOE, ARCEE) and attention.bias and attention.output_bias:
         raise refusal(f"llama.cpp's {runtime.name} has no output bias (model.attention_bias)")
-    if runtime in (GPT2, BLOOM) and attention.num_heads * attention.head_dim != arch.hidden_size:
+    if (
+        runtime in (GPT2, BLOOM, OLMOE)
+        and attention.num_heads * attention.head_dim != arch.hidden_size
+    ):
         raise refusal(f"llama.cpp's {runtime.name} needs model.head_width to be width / heads")
+    if runtime is OLMOE and attention.num_kv_heads != attention.num_heads:
+        raise refusal("llama.cpp's olmoe needs model.kv_heads to equal model.heads")
     return runtime

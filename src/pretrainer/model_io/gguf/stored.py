@@ -44,6 +44,7 @@ class StoredArrays:
         for name, (view, _) in self._pickled.items():
             self.shapes[name], self._dtypes[name] = view.shape, view.dtype.stored_as
         self._kept: dict[str, np.ndarray] = {}
+        self._kept_matrix: tuple[tuple[str, int] | None, np.ndarray] = None, np.empty(0)
 
     def array(self, name: str, transposed: bool = False) -> LazyArray:
         if self._dtypes[name] not in _DTYPES:
@@ -60,6 +61,17 @@ class StoredArrays:
 
         shape = self.shapes[name]
         return LazyArray(shape[::-1] if transposed else shape, read)
+
+    def matrix(self, name: str, index: int, rows: slice) -> LazyArray:
+        """Return some rows of one matrix of a 3-D tensor. That matrix is read whole, and kept."""
+        stack = self.array(name)
+
+        def read(wanted: range) -> np.ndarray:
+            if self._kept_matrix[0] != (name, index):
+                self._kept_matrix = (name, index), stack.read(range(index, index + 1))[0]
+            return self._kept_matrix[1][rows][wanted.start : wanted.stop]
+
+        return LazyArray((rows.stop - rows.start, stack.shape[2]), read)
 
     def _whole(self, name: str) -> np.ndarray:
         if name not in self._kept:

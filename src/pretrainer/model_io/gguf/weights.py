@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.model_io.gguf.arrays import LazyArray
+from pretrainer.model_io.gguf.arrays import LazyArray, concatenate
 from pretrainer.model_io.gguf.config_keys import require_plain_config
 from pretrainer.model_io.gguf.layout import refusal
 from pretrainer.model_io.gguf.stored import StoredArrays
 from pretrainer.model_io.load.pretrained import PretrainedSource
+from pretrainer.model_io.mapping.expert_names import expert_names, name_in_file
 from pretrainer.model_io.mapping.hf_config import from_hf_config
 from pretrainer.model_io.mapping.weight_names import (
     candidate_names,
@@ -87,6 +88,7 @@ class NativeWeights:
         candidates = dict(candidate_names(arch))
         names = match_names(arch, self._keys, set(candidates))
         self._tied_head = pop_tied_head(arch, names)
+        self._take_experts(names)
         require_matching_names(
             (), [names[x] for x in names.keys() - candidates.keys()], self._place
         )
@@ -105,6 +107,27 @@ class NativeWeights:
                 )
                 self._untaken[name] = key
         self._hf_names = {name: hf_name for hf_name, parts in candidates.items() for name in parts}
+
+    def _take_experts(self, names: dict[str, str]) -> None:
+        """Stack each layer's experts as the native model does, and remove them from `names`."""
+        experts = expert_names(self.arch)
+        needed = {name for x in experts for name in x.in_file(names)}
+        missing = [name_in_file(self.arch, name) for name in needed - names.keys()]
+        require_matching_names(missing, (), self._place)
+        for x in experts:
+            keys = [names[name] for name in x.in_file(names)]
+            for key in keys:
+                if self._stored.shapes[key] != (x.fused_shape if x.fused in names else x.shape):
+                    raise self._shape_error(key)
+            if x.fused in names:
+                indices = range(len(x.separate))
+                arrays = [self._stored.matrix(keys[0], index, x.fused_rows) for index in indices]
+            else:
+                arrays = [self._stored.array(key) for key in keys]
+            self._arrays[x.native] = concatenate(*arrays)
+            self._untaken[x.native] = keys[0]
+        for name in needed:
+            del names[name]
 
     def _shape_error(self, key: str) -> UserError:
         return UserError(

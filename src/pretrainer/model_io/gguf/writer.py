@@ -46,7 +46,8 @@ def write_file(writer: gguf.GGUFWriter, layout: Layout, file_type: str, path: Pa
     for name, array in layout.tensors.items():
         kinds[name] = tensor_type(name, array.shape, file_type, name == head)
         size = prod(gguf.quant_shape_to_byte_shape(array.shape, kinds[name]))
-        writer.add_tensor_info(name, array.shape, np.dtype(np.float32), size, kinds[name])
+        shape = layout.shapes.get(name, array.shape)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kinds[name])
         total_bytes += size
     if file_type != "f16" and (count := list(kinds.values()).count(TensorType.F16)):
         layout.notes.append(

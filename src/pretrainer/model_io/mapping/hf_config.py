@@ -27,6 +27,7 @@ from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Head
 TRAINING_SETTINGS = {
     *("init", "embedding_std", "vocab_lr_factor"),
     *("dropout", "site_dropouts", "regularization", "first_new_token"),
+    *("load_balancing", "router_z_loss"),
 }
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.model_io.mapping.expert_names import expert_names, name_in_file
+from pretrainer.model_io.mapping.expert_weights import read_experts, separate_experts
 from pretrainer.model_io.mapping.weight_names import (
     candidate_names,
     first_match,
@@ -54,7 +56,7 @@ class Link:
             return joined.T
         return joined[None] if self.storage == "row" else joined
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.to_hf(self.parts.__getitem__).shape)
 
@@ -77,9 +79,11 @@ class Link:
 
 
 def weight_links(arch: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
-    """Yield a `Link` for each HF weight of the model, and raise if a native weight is left over."""
+    """Yield a `Link` for each HF weight but the experts, and raise if another is left over."""
     family = HF_FAMILIES[arch.family]
     unmapped = build_on_meta(arch).weights()
+    for experts in expert_names(arch):
+        del unmapped[experts.native]
     for hf_name, names in candidate_names(arch):
         if names[0] not in unmapped:
             continue
@@ -111,7 +115,8 @@ def to_hf_weights(
         values = sinusoids(positions, arch.embedding_size, arch.positions.sinusoids)
         lazy = LazyTensor(tuple(values.shape), values.dtype, lambda: values)  # never rounded
         weights |= dict.fromkeys(family.sinusoid_weights, lazy)
-    return weights
+    weights.update(separate_experts(arch, read, dtype))
+    return {name_in_file(arch, name): weight for name, weight in weights.items()}
 
 
 def from_hf_weights(
@@ -130,26 +135,29 @@ def from_hf_weights(
     names = match_names(arch, stored, {link.name for link in links})
     head = pop_tied_head(arch, names)
     expected = {link.name for link in links if link.storage != "row" or link.name in names}
-    missing = expected - names.keys()
+    experts = {x.native: x for x in expert_names(arch)}
+    expected |= {name for x in experts.values() for name in x.in_file(names)}
+    missing = {name_in_file(arch, name) for name in expected - names.keys()}
     extra = {names[name] for name in names.keys() - expected}
     require_matching_names(missing, extra, place)
-    link_index = {name: index for index, link in enumerate(links) for name in link.parts}
+    link_of = {name: link for link in links for name in link.parts}
 
     @lru_cache(maxsize=1)
-    def open_tensor(index: int) -> Tensor:
-        link = links[index]
+    def open_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
         # The HF class also treats a missing "row" weight (BART's bias) as zeros.
-        tensor = stored[names[link.name]] if link.name in names else torch.zeros(link.shape)
-        if tensor.shape != link.shape or not tensor.is_floating_point():
+        tensor = stored[names[name]] if name in names else torch.zeros(shape)
+        if tensor.shape != shape or not tensor.is_floating_point():
             raise UserError(
-                f"{place}: {link.name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
-                f"config.json implies floats of shape {link.shape}. Use these weights' config."
+                f"{place}: {name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
+                f"config.json implies floats of shape {shape}. Use these weights' config."
             )
         return tensor
 
     def read(name: str, box: Slices | None = None) -> Tensor:
-        index = link_index[name]
-        return links[index].to_native(open_tensor(index), name, box)
+        if name in experts:
+            return read_experts(experts[name], names, open_tensor, box)
+        link = link_of[name]
+        return link.to_native(open_tensor(link.name, link.shape), name, box)
 
     tokens = f"{'target_embedding' if arch.embedding.speech else 'embedding'}.tokens.weight"
     if head and check_ties and not torch.equal(stored[head].float(), read(tokens).float()):

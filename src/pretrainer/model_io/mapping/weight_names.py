@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.model_io.mapping.expert_names import name_in_memory
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
 
@@ -38,7 +39,7 @@ def first_match(by_pattern: Mapping[str, Any], name: str) -> Any:
 def current_names(arch: Architecture, stored: Iterable[str]) -> dict[str, str]:
     """Map each weight's current HF name to the name that it is stored under.
 
-    They differ in old checkpoints, and in those of a base model without its head.
+    They differ in old checkpoints, in Mixtral's, and in those of a base model without its head.
     """
     family = HF_FAMILIES[arch.family]
     keys = list(stored)
@@ -51,7 +52,7 @@ def current_names(arch: Architecture, stored: Iterable[str]) -> dict[str, str]:
         name = family.base_prefix + key if headless and not key.startswith(head_prefixes) else key
         for old, new in OLD_NAMES.items():
             name = re.sub(old, new, name)
-        names[name] = key
+        names[name_in_memory(arch, name)] = key
     return names
 
 

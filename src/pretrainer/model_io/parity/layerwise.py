@@ -54,17 +54,17 @@ def load_blocks_on_demand(model: Any, find: Find, read: Callable[[str], Tensor])
 
 
 def layerwise_hf_model(
-    hf_class: Any, config: Any, stored: Mapping[str, Tensor], keys: Mapping[str, str]
+    hf_class: Any, config: Any, readers: Mapping[str, Callable[[], Tensor]]
 ) -> Any:
-    """Build an HF class that runs block by block on `stored`. `keys` maps HF to stored names."""
+    """Build an HF class that runs block by block. `readers` return its weights, by their names."""
     model = build_hf_on_meta(hf_class, config)
 
     def find(own_name: str, names: list[str]) -> str | None:
         """Prefer the parameter's own name, as `from_pretrained` unties weights stored apart."""
         candidates = [own_name, *names, *(f"{model.base_model_prefix}.{name}" for name in names)]
-        return next((keys[name] for name in candidates if name in keys), None)
+        return next((name for name in candidates if name in readers), None)
 
     for name, buffer in model.state_dict(keep_vars=True).items():
         if not isinstance(buffer, nn.Parameter) and (key := find(name, [name])):
-            buffer.copy_(stored[key])
-    return load_blocks_on_demand(model, find, stored.__getitem__)
+            buffer.copy_(readers[key]())
+    return load_blocks_on_demand(model, find, lambda name: readers[name]())

@@ -14,7 +14,7 @@ from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_json
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.mapping.hf_config import class_name, find_misread_key, hf_config_errors
-from pretrainer.model_io.mapping.weight_names import current_names
+from pretrainer.model_io.parity.experts import ties_broken_alike, weights_in_memory
 from pretrainer.model_io.parity.layerwise import layerwise_hf_model, load_blocks_on_demand
 from pretrainer.model_io.parity.multimodal import multimodal_outputs
 from pretrainer.model_io.weight_reader import FolderWeights
@@ -98,8 +98,10 @@ def _load_reference(
     hf_class = getattr(transformers, name)
     weights = weights or FolderWeights(folder, name)
     config = _load_hf_config(arch, folder)
+    if arch.moe.num_experts:
+        config._experts_implementation = "eager"  # the grouped one takes only some widths
     if arch.modality == "text":
-        return layerwise_hf_model(hf_class, config, weights, current_names(arch, weights))
+        return layerwise_hf_model(hf_class, config, weights_in_memory(arch, weights))
     with torch.random.fork_rng(devices=[]):  # these classes rename their weights as they load
         return hf_class.from_pretrained(
             None, config=config, state_dict=dict(weights), dtype=torch.float32
@@ -156,9 +158,10 @@ def check_logits(
     largest = 0.0
     for head in model.arch.head.kinds or [None]:
         with quiet_transformers(), model.evaluating():
-            actual, expected = _outputs(
-                model, _load_reference(model.arch, head, folder, weights), head
-            )
+            reference = _load_reference(model.arch, head, folder, weights)
+            with ties_broken_alike(model, reference):
+                actual, expected = _outputs(model, reference, head)
+            del reference  # before the next head's is loaded
         difference = (actual - expected).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise PretrainerError(

@@ -35,7 +35,8 @@ from pretrainer.models.build import build_initialized, build_on_meta, random_wei
 from pretrainer.models.costs import count_parameters
 from pretrainer.tokenization.processor import Processor
 
-LAYERS, HEADS, HEAD_DIM, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # a miniature's upper limits
+# A miniature's upper limits.
+LAYERS, HEADS, HEAD_DIM, FFN_WIDTH, VOCAB_SIZE, EXPERTS = 4, 2, 8, 16, 256, 4
 MAX_PARAMETERS = 2 * 10**7  # a wrapped model's miniature is skipped above this size
 _FFN_KEYS = re.compile(r"(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|n_inner)$")
 _LAYER_KEYS = re.compile(r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?")
@@ -60,6 +61,10 @@ def _native_miniature(arch: Architecture) -> Architecture:
         kv_heads=kv_heads,
         head_width=HEAD_DIM,
         ffn_width=4 * width,
+        expert_width=arch.moe.intermediate_size and 4 * width,
+        experts=min(arch.moe.num_experts, EXPERTS),
+        active_experts=min(arch.moe.top_k, EXPERTS // 2),
+        dense_layers=(0,) if arch.moe.dense_layers else (),
         embedding_width=arch.embedding.size and HEAD_DIM,
         vocab_size=min(arch.vocab_size, VOCAB_SIZE),
         first_new_token=None,

@@ -4,7 +4,7 @@ This module collects the entries and indexes their parts by family name. Config 
 nothing in this package may import torch.
 """
 
-from pretrainer.models.families import causal, encoders, seq2seq, speech, vision
+from pretrainer.models.families import causal, encoders, mixtures, seq2seq, speech, vision
 from pretrainer.models.families.mapping import LAYER_NORM_AND_BIASES, Family
 from pretrainer.models.families.vision import IMAGE_STREAM
 
@@ -14,11 +14,13 @@ __all__ = [
     "FROM_SCRATCH",
     "HF_FAMILIES",
     "IMAGE_STREAM",
+    "MIXTURES",
     "NEED_PAD",
 ]
 
 _ENTRIES = {
     **causal.ENTRIES,
+    **mixtures.ENTRIES,
     **encoders.ENTRIES,
     **seq2seq.ENTRIES,
     **vision.ENTRIES,
@@ -33,4 +35,5 @@ FAMILIES = {name: family.preset for name, family in _ENTRIES.items()}
 FROM_SCRATCH = {name: family.from_scratch for name, family in _ENTRIES.items()}
 HF_FAMILIES = {name: family.hf for name, family in _ENTRIES.items() if family.hf}
 FAMILY_MODALITIES = {name: family.modality for name, family in _ENTRIES.items() if family.modality}
+MIXTURES = tuple(mixtures.ENTRIES)
 NEED_PAD = {name for name, family in _ENTRIES.items() if family.needs_pad_token}

@@ -133,7 +133,7 @@ def _read_bloom(config: Mapping[str, Any], names: list[str]) -> Values:
     return {name: value for name, value in older.items() if value}
 
 
-def _like_llama(model_type: str, class_name: str, settings: Values, block: Values) -> HFMapping:
+def like_llama(model_type: str, class_name: str, settings: Values, block: Values) -> HFMapping:
     block = block | {
         "input_layernorm": "attention_norm",
         "post_attention_layernorm": "ffn_norm",
@@ -168,11 +168,11 @@ ENTRIES = {
     ),
     "llama": Family(
         _LLAMA,
-        _like_llama("llama", "LlamaForCausalLM", _BIAS | {"ffn_bias": ("mlp_bias", False)}, {}),
+        like_llama("llama", "LlamaForCausalLM", _BIAS | {"ffn_bias": ("mlp_bias", False)}, {}),
     ),
     "mistral": Family(
         _LLAMA,
-        _like_llama(
+        like_llama(
             "mistral",
             "MistralForCausalLM",
             {
@@ -185,11 +185,11 @@ ENTRIES = {
     ),
     "qwen2": Family(
         _LLAMA | {"attention_bias": True, "attention_output_bias": False},
-        _like_llama("qwen2", "Qwen2ForCausalLM", _QWEN, {}),
+        like_llama("qwen2", "Qwen2ForCausalLM", _QWEN, {}),
     ),
     "qwen3": Family(
         _LLAMA | {"qk_norm": True, "qk_gain": True},
-        _like_llama(
+        like_llama(
             "qwen3",
             "Qwen3ForCausalLM",
             _BIAS | _QWEN | {"head_width": ("head_dim", 128)},

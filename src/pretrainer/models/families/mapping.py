@@ -49,6 +49,16 @@ class HFHead:
 
 
 @dataclass(frozen=True)
+class HFExperts:
+    """The names in a file that has a tensor for each expert, as `save_pretrained` writes it."""
+
+    module: str = "mlp"  # the feed-forward layer, which is always `mlp` in memory
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    output: str = "down_proj"
+
+
+@dataclass(frozen=True)
 class HFMapping:
     """Maps a family's settings and weight names to those of an HF model type."""
 
@@ -70,6 +80,7 @@ class HFMapping:
     sinusoid_weights: tuple[str, ...] = ()  # constants that the HF class still expects to load
     pooler: str | None = None  # a pooler that checkpoints hold even if no head uses it
     has_cls_and_sep_ids: bool = False  # the HF config has `cls_token_id` and `sep_token_id`
+    experts: HFExperts | None = None  # of a mixture of experts
 
     # Hooks for what the fields above cannot express. `write` returns more config keys, and `read`
     # more settings, given the config and the stored weight names. `extra_modules` returns the

@@ -47,6 +47,9 @@ _HF_KEYS = {
         *("intermediate_size", "ffn_dim", "hidden_dim", "d_ff", "n_inner", "moe_intermediate_size"),
         *("encoder_ffn_dim", "decoder_ffn_dim"),
     ),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "active_experts": ("num_experts_per_tok",),
+    "expert_width": ("moe_intermediate_size",),
     "max_positions": ("max_position_embeddings", "max_seq_len"),
     "vocab_size": ("vocab_size", "decoder_vocab_size"),
     "tie_embeddings": ("tie_word_embeddings",),
@@ -343,7 +346,7 @@ def compose_hf_model(
         values["is_decoder"] = True
     user_keys = _parse_overrides(default, overrides)
     arch = describe_hf_model(values | user_keys, kind)
-    auto_sized = not given.keys() & {"width", "ffn_width"}  # so model.size or `auto` decides
+    auto_sized = not given.keys() & {"width", "ffn_width", "expert_width"}
     if auto_sized and (
         narrower := _narrower_experts(values | user_keys, kind, settings["ffn_width"])
     ):

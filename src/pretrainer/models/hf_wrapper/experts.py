@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pretrainer.nn.aux_loss import AuxLossCollector
+
 DEFAULT_COEFFICIENT = 0.001  # the usual one in `transformers`
 BIAS_RATE = 0.001  # per step, as in DeepSeek-V3
 # The model types have many names for the same things.
@@ -105,7 +107,7 @@ def _logits_and_choices(router: Router, outputs: Any) -> tuple[Tensor, Tensor]:
     return logits, logits.topk(min(router.top_k, logits.shape[1])).indices
 
 
-class LoadBalancer:
+class LoadBalancer(AuxLossCollector):
     """Computes the load-balancing loss and the tokens per expert from the routers' outputs.
 
     The loss is that of Switch Transformer (Fedus et al., 2022), scaled as in `transformers`: even
@@ -115,6 +117,7 @@ class LoadBalancer:
     """
 
     def __init__(self, model: Any, routers: list[Router]) -> None:
+        super().__init__()
         self.routers = routers
         config = model.config.get_text_config()
         self.coefficient = _first_number((config, *_ffn_config(config)), COEFFICIENT_NAMES)
@@ -124,8 +127,7 @@ class LoadBalancer:
             )
         self.z_coefficient = getattr(config, "router_z_loss_coef", 0.0)
         self._calls: list[tuple[int, Any]] = []
-        self._recording = self._measuring = False
-        self._losses: list[Tensor] = []
+        self._recording = False
         self._loads: dict[int, Tensor] = {}
         self._balance_sum: Any = 0.0
         for index, router in enumerate(routers):
@@ -139,32 +141,14 @@ class LoadBalancer:
 
         return torch.compiler.disable(record)
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Collect the statistics of one optimizer step from the forward passes in this context."""
-        self._measuring = True
+    def _reset_statistics(self) -> None:
         self._loads = {}
         self._balance_sum = 0.0
-        try:
-            yield
-        finally:
-            self._measuring = False
-            self._losses = []
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Ignore the forward passes in this context, which only keep an idle rank in sync."""
-        before = self._measuring
-        self._measuring = False
-        try:
-            yield
-        finally:
-            self._measuring = before
 
     @contextmanager
     def forward_pass(self, real: Mapping[str, Tensor]) -> Iterator[None]:
         """Record one forward pass. `real` marks non-padding tokens, by `encoder` or `decoder`."""
-        self._recording = self._measuring and torch.is_grad_enabled()
+        self._recording = self.is_collecting
         try:
             yield
             calls = self._calls
@@ -198,11 +182,6 @@ class LoadBalancer:
             self._losses.append(self.z_coefficient * share * z_loss)
         self._balance_sum = self._balance_sum + balance.detach()
         self._loads[index] = loads.sum(0) + self._loads.get(index, 0)
-
-    def take_loss(self) -> Any:
-        """Return and reset the loss accumulated since the last call, as a sum over tokens."""
-        losses, self._losses = self._losses, []
-        return sum(losses)
 
     def totals(self) -> tuple[Tensor, list[Tensor]]:
         """Return the step's loss without its coefficient, and each router's tokens per expert."""

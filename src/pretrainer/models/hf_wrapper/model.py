@@ -152,7 +152,7 @@ class HFModel(ModelBase):
         }
         self._embedding_names = [n for n, x in self.named_parameters() if id(x) in embeddings]
         routers = find_routers(self.inner)
-        self.balancer = LoadBalancer(self.inner, routers) if routers else None
+        self.balancer: LoadBalancer | None = LoadBalancer(self.inner, routers) if routers else None
         self.prepare_finetuning()
         if arch.frozen_dtype != "fp32":
             self._widen_frozen_weights()

@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.registry import Registry
-from pretrainer.models.families import FAMILIES
+from pretrainer.models.families import FAMILIES, MIXTURES
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
 
 CONFIGS: Registry[Any] = Registry("model_config")
@@ -49,7 +49,12 @@ def custom(kind: str, model_type: str) -> Any:
 
 
 def uses_hf_implementation(model_type: str, implementation: str) -> bool:
-    """Return whether a model type uses the `transformers` implementation, not the native one."""
+    """Return whether a model type uses the `transformers` implementation, not the native one.
+
+    `implementation` is that of `ModelConfig.requested_implementation`.
+    """
+    if implementation == "transformers_for_mixtures" and model_type in MIXTURES:
+        return True
     is_native = model_type in ("auto", *FAMILIES) and model_type not in CAUSAL_LMS.names()
     return implementation == "transformers" or not is_native
 

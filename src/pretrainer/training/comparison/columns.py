@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pretrainer.core.console import duration, quantity
+from pretrainer.core.console import duration, parameter_count, quantity
 from pretrainer.evaluation.by_source import split_metric
 from pretrainer.training.comparison.differences import format_values
 from pretrainer.training.report.history import score
@@ -105,9 +105,10 @@ def cost_columns(result: Result) -> list[Column]:
         ("tokens", "tokens", quantity),
         ("time", "seconds", duration),
         ("tokens/s", "tokens_per_second", quantity),
-        ("parameters", "parameters", quantity),
     ):
         columns.append(Column(title, [label(run[key]) if run[key] else MISSING for run in runs]))
+    sizes = [parameter_count(run) if run["parameters"] else MISSING for run in runs]
+    columns.append(Column("parameters", sizes))
     if any(run["skipped_steps"] for run in runs):
         columns.append(Column("skipped", [f"{run['skipped_steps']:,}" for run in runs]))
     return columns

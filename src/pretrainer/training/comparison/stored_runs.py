@@ -16,7 +16,7 @@ from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import DamagedFile, read_versioned
 from pretrainer.model_io.load.locate import SEARCH, SEARCH_VERSION
 from pretrainer.model_io.training_metadata import read_metadata
-from pretrainer.models.costs import count_parameters
+from pretrainer.models.costs import count_inactive_parameters, count_parameters
 from pretrainer.training.report.history import History, Line, finite_scores
 from pretrainer.training.report.labels import short_paths
 from pretrainer.training.run_dir.directory import read_manifest
@@ -56,6 +56,12 @@ class StoredRun:
         if not self.manifest:
             return None
         return self.manifest.parameters or count_parameters(self.manifest.architecture)
+
+    @property
+    def active_parameters(self) -> int | None:
+        if not self.manifest or not self.parameters:
+            return None
+        return self.parameters - count_inactive_parameters(self.manifest.architecture)
 
     @cached_property
     def status(self) -> str:

@@ -37,6 +37,7 @@ def _row(run: StoredRun, groups: Sequence[Group]) -> dict[str, Any]:
         "seconds": last["seconds"],
         "tokens_per_second": last["tokens"] / last["seconds"] if last["seconds"] else None,
         "parameters": run.parameters,
+        "active_parameters": run.active_parameters,
         "skipped_steps": len(history.skipped),
         "train_loss": history.recent_mean("cross_entropy") or history.recent_mean("loss"),
         "valid": run.scores or None,

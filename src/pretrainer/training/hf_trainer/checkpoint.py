@@ -73,12 +73,14 @@ class TrainerRun:
 
         config = read_json(self.folder / "config.json")
         model = build_on_meta(describe_hf_model(config, stored_kind(config)))
-        names = (
-            name.removeprefix(INNER_PREFIX)
+        shapes = {
+            name.removeprefix(INNER_PREFIX): tuple(x.shape)
             for name, x in model.named_parameters()
             if x.requires_grad
-        )
-        return {name: self.weights.shapes[name] for name in names if name in self.weights.shapes}
+        }
+        if model.balancer:  # the optimizer has a mixture's experts fused, and the files have not
+            return shapes
+        return {name: self.weights.shapes[name] for name in shapes if name in self.weights.shapes}
 
     @cached_property
     def groups(self) -> list[tuple[dict[str, Any], list[str]]]:

@@ -161,7 +161,8 @@ def _find_base_model(config: Config, step: int | None) -> PretrainedSource | Non
     if not (model := config.model).path:
         return None
     try:
-        return find_model(model.path, True, model.trust_remote_code, model.implementation, step)
+        implementation = model.requested_implementation
+        return find_model(model.path, True, model.trust_remote_code, implementation, step)
     except UserError as error:
         raise UserError(f"model.path: {error}") from None
 

@@ -16,7 +16,7 @@ def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | N
     if dims.splits_model or dims.offload:
         raise UserError(
             "train.cuda_graphs needs the whole model on each GPU. Remove it, or set "
-            "parallel.shard=false and use no offloading and no tensor, context or pipeline "
+            "parallel.shard=false and use no offloading and no tensor, context, expert or pipeline "
             "parallelism."
         )
     if OBJECTIVES[name].step is not Objective.step:
@@ -28,6 +28,11 @@ def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | N
         raise UserError(
             f"train.cuda_graphs: the objective {name} runs a teacher, which is not captured in a "
             "graph. Remove train.cuda_graphs."
+        )
+    if arch and arch.moe.num_experts:
+        raise UserError(
+            "train.cuda_graphs: the experts' loads are counted outside any graph. Remove "
+            "train.cuda_graphs."
         )
     if arch and arch.hf_model:
         raise UserError(

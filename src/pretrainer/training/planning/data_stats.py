@@ -102,7 +102,7 @@ def find_base_without_weights(config: Config) -> PretrainedSource | None:
     model, name = config.model, config.objective.name
     if not model.path:
         return None
-    base = find_model(model.path, False, model.trust_remote_code, model.implementation)
+    base = find_model(model.path, False, model.trust_remote_code, model.requested_implementation)
     objective = OBJECTIVES[name]
     require_modality(
         base.arch.modality, objective.requirements.modality, name, f"model.path: {base.name}"

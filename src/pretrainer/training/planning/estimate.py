@@ -1,5 +1,6 @@
 """Implements `pretrainer plan`: a run's memory and time on a cluster, and its best layout."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -11,7 +12,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
-from pretrainer.models.costs import count_flops
+from pretrainer.models.costs import count_flops, parameter_counts
 from pretrainer.parallel.comm import LocalRanks
 from pretrainer.parallel.config import ParallelConfig, divisors
 from pretrainer.training.config import Config
@@ -89,14 +90,21 @@ def _candidate_layouts(run: ResolvedRun, gpus_per_node: int) -> Iterator[Paralle
     sizes = divisors(ranks)
     tp_sizes = [x for x in sizes if x <= gpus_per_node]
     cp_sizes = [x for x in sizes if x == 1 or run.examples.seq_len >= x * MIN_CONTEXT_SLICE]
-    for offload, pp, tp, cp in product((False, True), sizes, tp_sizes, cp_sizes):
+    ep_sizes = divisors(math.gcd(ranks, run.arch.moe.num_experts or 1))
+    for offload, pp, tp, cp, ep in product((False, True), sizes, tp_sizes, cp_sizes, ep_sizes):
         if ranks % (pp * tp * cp):
             continue
         weight_ranks = ranks // (pp * tp)
         sharded = ParallelConfig(
-            processes=ranks, shard=True, tensor=tp, context=cp, pipeline=pp, offload=offload
+            processes=ranks,
+            shard=True,
+            tensor=tp,
+            context=cp,
+            pipeline=pp,
+            expert=ep,
+            offload=offload,
         )
-        if not offload and (weight_ranks == 1 or pp * tp * cp == 1):
+        if not offload and (weight_ranks == 1 or pp * tp * cp * ep == 1):
             yield sharded.replace(shard=False)
         for replicas in divisors(weight_ranks):
             if replicas < weight_ranks or offload:
@@ -106,6 +114,8 @@ def _candidate_layouts(run: ResolvedRun, gpus_per_node: int) -> Iterator[Paralle
 def _suggested_keys(parallel: ParallelConfig, given: ParallelConfig) -> dict[str, Any]:
     """Return the keys that turn the `given` layout into `parallel`."""
     keys = parallel.model_dump(mode="json", exclude={"processes", "timeout"})
+    if parallel.expert == given.expert == 1:
+        del keys["expert"]
     return {
         f"parallel.{key}": value
         for key, value in keys.items()
@@ -163,7 +173,7 @@ def estimate_run(
         suggested = _suggest_layout(config, stats, run, cluster.per_node)
     return {
         "model": run.arch.summary,
-        "parameters": build_on_meta(run.arch).num_parameters,
+        **parameter_counts(run.arch, build_on_meta(run.arch).num_parameters),
         "vocab_size": run.arch.vocab_size,
         "device": hardware.profile.name,
         "ranks": hardware.world_size,

@@ -15,6 +15,9 @@ from pretrainer.training.config import TrainConfig
 from pretrainer.training.planning.device_profile import DeviceProfile, profile
 from pretrainer.training.planning.gpu_specs import datasheet_flops
 
+# A mixture's speed over that of a dense model with its active parameters, as measured on a CPU.
+EXPERT_EFFICIENCY = 0.8
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -75,6 +78,8 @@ def _expected_flops(hardware: Hardware, arch: Architecture) -> float:
         mfu = 0.85 * arch.hidden_size / (arch.hidden_size + 580)
         if hardware.from_datasheet:
             mfu *= 0.78  # what a large matmul reaches
+    if arch.moe.num_experts:
+        mfu *= EXPERT_EFFICIENCY
     return mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
 
 

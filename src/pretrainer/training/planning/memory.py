@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import (
     count_block_parameters,
+    count_expert_parameters,
     count_parameters,
     kept_matmul_outputs,
     trainable_fractions,
@@ -80,9 +81,27 @@ class Footprint:
         return self.local_layers / self._layers
 
     @property
+    def _experts(self) -> float:
+        """The number of parameters in this rank's experts, before FSDP shards them."""
+        return count_expert_parameters(self.arch) * self.stage_fraction / self.dims.ep
+
+    @property
     def _blocks(self) -> float:
         """The number of parameters in this rank's blocks, before FSDP shards them."""
-        return count_block_parameters(self.arch) * self.stage_fraction / self.dims.tp
+        others = count_block_parameters(self.arch) - count_expert_parameters(self.arch)
+        return others * self.stage_fraction / self.dims.tp + self._experts
+
+    @property
+    def _shards(self) -> tuple[float, float]:
+        """The numbers of block and of embedding parameters that this rank holds between steps."""
+        dims, experts = self.dims, self._experts
+        blocks = (self._blocks - experts) / dims.dp_shard + experts / dims.expert_shard
+        return blocks, self._embeddings / dims.dp_shard
+
+    @property
+    def expert_fraction(self) -> float:
+        """The experts' share of this rank's unsharded parameters."""
+        return self._experts / (self._blocks + self._embeddings)
 
     @property
     def _embeddings(self) -> float:
@@ -118,21 +137,23 @@ class Footprint:
     @property
     def snapshot(self) -> float:
         """This rank's part of a checkpoint, which a background save copies to the host."""
-        return self._stored_bytes(self._blocks, self._embeddings) / self.dims.dp_shard
+        return self._stored_bytes(*self._shards)
+
+    def _gradient_bytes(self, blocks: float, embeddings: float) -> float:
+        blocks_trained, embeddings_trained = trainable_fractions(self.arch)
+        return 4 * (blocks * blocks_trained + embeddings * embeddings_trained)
 
     @property
     def unsharded_gradients(self) -> float:
-        blocks, embeddings = trainable_fractions(self.arch)
-        return 4 * (self._blocks * blocks + self._embeddings * embeddings)
+        return self._gradient_bytes(self._blocks, self._embeddings)
 
     @property
     def gradients(self) -> float:
-        return self.unsharded_gradients / self.dims.dp_shard
+        return self._gradient_bytes(*self._shards)
 
     @property
     def optimizer_state(self) -> float:
-        weights = self._weight_bytes(self._blocks, self._embeddings)
-        return self.snapshot - weights / self.dims.dp_shard
+        return self.snapshot - self._weight_bytes(*self._shards)
 
     @property
     def state(self) -> float:
@@ -196,7 +217,7 @@ class Footprint:
         frozen_in_16_bits = self.arch.frozen_dtype != "fp32"
         if self.precision == "fp32" or step.recompute or gathered_in_bf16 or frozen_in_16_bits:
             return 0
-        return 2 * self._blocks * self._in_flight(step)
+        return 2 * (self._blocks - self._experts) * self._in_flight(step)
 
     def _loss_buffers(self, step: Step) -> float:
         """The head's gradient and a chunk of logits. `activations` has those of a split head."""
@@ -253,16 +274,27 @@ class Footprint:
             norms = head_norms = 0  # these save their outputs, which the next layer saves anyway
         if arch.attention.qk_norm:
             attention += self.queries_and_keys * head_norms
-        inputs = attentions + 1  # of the linear layers, each of which autocast gives its own copy
+        inputs, ffn_inputs = attentions, 1  # of the linear layers
         if dims.tp > 1:  # they are all-gathered once for a module, and saved whole
-            inputs *= dims.tp
-        elif self.precision != "fp32" and not self.compiled:
-            inputs = 3 * attentions + (2 if arch.ffn.gated else 1)
+            inputs, ffn_inputs = attentions * dims.tp, dims.tp
+        elif self.precision != "fp32" and not self.compiled:  # autocast makes a copy for each
+            inputs, ffn_inputs = 3 * attentions, 2 if arch.ffn.gated else 1
+        ffn += ffn_inputs * itemsize * arch.hidden_size
+        sparse = len(arch.sparse_layers) / arch.layers
+        mean_ffn = (1 - sparse) * ffn + sparse * self._expert_activations
         masks = attentions + 1 if arch.dropout else 0
-        others = ffn + (norms + inputs * itemsize + masks) * arch.hidden_size
+        others = mean_ffn + (norms + inputs * itemsize + masks) * arch.hidden_size
         if dims.cp > 1:  # attention's output is saved again after its all-to-all
             others += self._query_size * itemsize
         return attentions * attention + others / dims.sequence_shards
+
+    @property
+    def _expert_activations(self) -> float:
+        """The bytes that a mixture of experts saves for a token, with those of its router."""
+        moe, hidden = self.arch.moe, self.arch.hidden_size
+        fused = self.native or (self.compiled and not self.dims.has_expert_mesh)
+        each = (3 if fused else 4) * moe.intermediate_size + 2 * hidden  # with inputs and outputs
+        return moe.top_k * each * self.itemsize + 4 * hidden + 8 * moe.num_experts
 
     @property
     def _query_size(self) -> int:
@@ -276,9 +308,11 @@ class Footprint:
         features = 0
         if recompute == "selective":
             features = kept_matmul_outputs(arch) + self._query_size  # with attention's output
-            if cross_attention:
+            if arch.moe.num_experts:  # with the fp32 input of the experts' own checkpoint
+                features += 4 * arch.hidden_size // self.itemsize
+            elif cross_attention:
                 features = 2 * features - arch.hidden_size
-            if self.compiled and arch.norm.position == "pre":  # nothing reads the MLP's output
+            if self.compiled and arch.norm.position == "pre":  # nothing reads the last output
                 features -= arch.hidden_size
             if self.compiled and dims.cp > 1:
                 features += self._query_size
@@ -320,6 +354,9 @@ class Footprint:
     def optimizer_buffers(self) -> float:
         """The memory to reduce-scatter the embeddings or to run Muon, after the backward pass."""
         largest = self.arch.hidden_size * self.arch.ffn.intermediate_size
+        moe = self.arch.moe
+        if moe.num_experts % (self.dims.expert_shard * self.dims.ep):  # one rank assembles them
+            largest = self.arch.hidden_size * moe.intermediate_size * moe.num_experts // 3
         share = self._blocks / (self.dims.dp * self.dims.cp)
         stack = max(largest, min(MAX_STACK_ELEMENTS, share / 3))
         reduce_scatter = 0.0

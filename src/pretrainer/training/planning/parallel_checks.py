@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -18,6 +18,7 @@ from pretrainer.core.hub import is_hub_name
 from pretrainer.core.objects import is_reference
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, compose
+from pretrainer.models.families import FAMILIES, MIXTURES
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import (
@@ -31,8 +32,8 @@ from pretrainer.training.planning.data_stats import find_base_without_weights
 from pretrainer.training.planning.scaling_rules import given_model_size
 from pretrainer.training.stages import batch_sizes
 
-_SPLITS = ("tensor", "context", "pipeline")
-_SIZE_KEYS = (*_SPLITS, "replicas")  # each of which takes a factor of the ranks
+_SPLITS = ("tensor", "context", "pipeline", "expert")
+_SIZE_KEYS = (*_SPLITS, "replicas")  # each of which must divide the ranks
 
 
 def can_schedule(micro_batches: int, dims: ParallelDims) -> bool:
@@ -56,6 +57,8 @@ def _why_objective_cannot(name: str, key: str) -> str | None:
     objective = OBJECTIVES[name]
     if objective.requirements.has_teacher:
         return f"the objective {name} runs its teacher under data parallelism and FSDP only"
+    if key == "expert":
+        return None
     if key == "pipeline":
         reasons = {
             "is a task, which a pipeline does not run": objective.is_task,
@@ -77,6 +80,8 @@ def _why_objective_cannot(name: str, key: str) -> str | None:
 
 def _why_model_cannot(arch: Architecture, key: str) -> str | None:
     """Return why the model rules out one of `_SPLITS`, or None."""
+    if key == "expert" and not arch.hf_model:
+        return None if arch.moe.num_experts else "this model has no experts"
     causal = arch.encoder == "transformer" and arch.mask != "fully_visible"
     pipeline = key == "pipeline"
     reasons = {
@@ -93,8 +98,12 @@ def _why_model_cannot(arch: Architecture, key: str) -> str | None:
 
 
 def _why_ranks_do_not_divide(parallel: ParallelConfig, ranks: int) -> str | None:
-    # Replicas and context-parallel groups are two divisions of the same data-parallel ranks.
-    for keys in (("tensor", "pipeline", "replicas"), ("tensor", "pipeline", "context")):
+    # These are different divisions of the same ranks.
+    for keys in (
+        ("tensor", "pipeline", "replicas"),
+        ("tensor", "pipeline", "context"),
+        ("pipeline", "replicas", "expert"),
+    ):
         remaining = ranks
         for key in keys:
             size = getattr(parallel, key)
@@ -119,10 +128,14 @@ class LayoutRules:
     @cached_property
     def _sizes(self) -> dict[str, int]:
         """The model's sizes that a layout has to divide, without those that are still `auto`."""
-        keys = ("heads", "kv_heads", "ffn_width", "layers")
-        if self.arch:
-            return {key: self.arch.setting(key) for key in keys}
-        return {key: x for key in keys if isinstance(x := getattr(self.config.model, key), int)}
+        keys = ("heads", "kv_heads", "ffn_width", "layers", "experts")
+        source = self.arch.setting if self.arch else partial(getattr, self.config.model)
+        sizes = {key: x for key in keys if isinstance(x := source(key), int)}
+        if not self.arch and self.config.model.family in MIXTURES and not self.config.model.path:
+            sizes.setdefault("experts", FAMILIES[self.config.model.family]["experts"])
+        if sizes.get("experts") and not source("dense_layers"):  # no MLP is split
+            sizes.pop("ffn_width", None)
+        return sizes
 
     @cached_property
     def _unsupported(self) -> dict[str, str]:
@@ -147,6 +160,8 @@ class LayoutRules:
             tensor = f" x parallel.tensor={dims.tp}" if dims.tp > 1 else ""
             heads = sizes["heads"]
             return f"parallel.context: {dims.cp}{tensor} does not divide model.heads={heads}"
+        if sizes.get("experts", 0) % dims.ep:
+            return f"parallel.expert: {dims.ep} does not divide model.experts={sizes['experts']}"
         if sizes.get("layers", math.inf) < dims.num_stages:
             key = "pipeline" if sizes["layers"] < dims.pp else "pipeline_chunks"
             return (
@@ -157,8 +172,8 @@ class LayoutRules:
 
     def _suits_model(self, key: str, size: int) -> bool:
         """Return whether one of `_SIZE_KEYS` may have this size, if the others are 1."""
-        tp, cp, pp = (size if x == key else 1 for x in _SPLITS)
-        dims = ParallelDims(pp=pp, dp_shard=cp, tp=tp, cp=cp)
+        tp, cp, pp, ep = (size if x == key else 1 for x in _SPLITS)
+        dims = ParallelDims(pp=pp, dp_shard=cp, tp=tp, cp=cp, ep=ep)
         return key not in self._unsupported and not self._why_model_does_not_divide(dims)
 
     def _unsuitable_batch(self, dims: ParallelDims) -> tuple[str, int, str] | None:
@@ -213,7 +228,7 @@ class LayoutRules:
         candidates = [
             {key: x for key, x in zip(choices, sizes, strict=True) if x != getattr(given, key)}
             for sizes in product(*choices.values())
-            if ranks % math.prod(sizes[: len(_SPLITS)]) == 0
+            if ranks % math.prod(sizes[:3]) == 0  # tensor, context and pipeline
         ]
 
         def distance(changes: dict[str, int]) -> tuple[bool, int, float]:
@@ -242,10 +257,27 @@ class LayoutRules:
         for other in filter(None, (smaller, larger)):
             yield f"{key}={other}" if key.startswith("train.") else f"{key} to {other}"
 
+    def _nearest_expert_counts(self, ranks: int) -> list[int]:
+        """Return the numbers of experts below and above a new model's that suit the layout."""
+        model, size = self.config.model, self.config.parallel.expert
+        experts = self._sizes.get("experts", 0)
+        if not experts % size or not self.new or (model.path and not model.experts):
+            return []
+        below = experts // size * size
+        counts = [x for x in (below, below + size) if x >= (model.active_experts or 1)]
+        config = self.config.replace(model=model.replace(experts=counts[-1]))
+        arch = self.arch and self.arch.with_settings(experts=counts[-1])
+        return (
+            []
+            if replace(self, config=config, arch=arch).problem(config.parallel, ranks)
+            else counts
+        )
+
     def _nearest_ranks(self, ranks: int) -> Iterator[int]:
         """Yield the number of ranks below and the one above on which the layout works as it is."""
         parallel = self.config.parallel
         unit = parallel.tensor * parallel.pipeline * math.lcm(parallel.context, parallel.replicas)
+        unit = math.lcm(unit, parallel.pipeline * parallel.replicas * parallel.expert)
         below = ranks // unit * unit
         for counts in (range(below, 0, -unit), range(below + unit, 2 * ranks + unit + 1, unit)):
             if count := next((x for x in counts if not self.problem(parallel, x)), None):
@@ -256,6 +288,7 @@ class LayoutRules:
             return " ".join(f"parallel.{key}={value}" for key, value in changes.items())
 
         fixes = [f"set {setting}" for setting in self._nearest_batch_sizes(ranks)]
+        fixes += [f"set model.experts={count}" for count in self._nearest_expert_counts(ranks)]
         if changes := self._nearest_layout(ranks):
             fixes.append(f"set {as_keys(changes)}")
         fixes += [f"run {pluralize(count, 'rank')}" for count in self._nearest_ranks(ranks)]

@@ -9,7 +9,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.costs import count_block_parameters
+from pretrainer.models.costs import count_block_parameters, count_inactive_parameters
 from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.optim.config import OptimConfig
 from pretrainer.training.config import Config
@@ -68,7 +68,7 @@ def is_short_lm_run(config: Config, corpus_bytes: float) -> bool:
 
     It then gains from a larger vocabulary, which a run of several epochs would only memorise.
     """
-    if config.objective.name != "lm" or config.model.family not in ("auto", "qwen3"):
+    if config.objective.name != "lm" or config.model.family not in ("auto", "qwen3", "qwen3_moe"):
         return False
     if config.train.sampled_softmax is False or config.model.bigram_init is False or config.stages:
         return False
@@ -93,9 +93,12 @@ def min_training_tokens(arch: Architecture) -> float:
     """Return the number of training tokens from which a model of this size is worth its cost.
 
     Large models need 20 per non-embedding parameter (Hoffmann et al., 2022). Small ones need
-    fewer, because so much of their compute and their knowledge is in the embeddings.
+    fewer, because so much of their compute and their knowledge is in the embeddings. A mixture
+    of experts counts as the geometric mean of its total and its active parameters.
     """
-    parameters = count_block_parameters(arch)
+    parameters: float = count_block_parameters(arch)
+    if inactive := count_inactive_parameters(arch):
+        parameters = math.sqrt(parameters * (parameters - inactive))
     return parameters * min(20, 7 * (parameters / 4e5) ** 0.2)
 
 

@@ -178,6 +178,8 @@ def cuda_graphs_pay(run: ResolvedRun) -> bool:
         return False
     if arch.hf_model or arch.encoder != "transformer" or run.dims.splits_model or run.dims.offload:
         return False
+    if arch.moe.num_experts:
+        return False
     if train.fp8 or train.adversarial or True in (train.deterministic, train.sampled_softmax):
         return False
     gpu_seconds = run.micro_batch_size * seconds_per_example(hardware, arch, run.examples.work)

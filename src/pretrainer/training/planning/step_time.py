@@ -39,8 +39,10 @@ def _data_parallel_seconds(
     dims, count = footprint.dims, step.micro_batches
     gathers = 1 if step.keep_gathered else 2 * count
     reductions = 1 if step.defer_reduce else count
+    experts = footprint.expert_fraction if dims.has_expert_mesh else 0
     gather, reduce = (
-        _ring_seconds(size, dims.dp_shard, per_node // dims.tp)
+        _ring_seconds(size * (1 - experts), dims.dp_shard, per_node // dims.tp)
+        + _ring_seconds(size * experts, dims.expert_shard, per_node // dims.ep)
         for size in (footprint.unsharded_weights, footprint.unsharded_gradients)
     )
     all_reduce = 2 * _ring_seconds(
@@ -84,6 +86,11 @@ def _sequence_seconds(footprint: Footprint, step: Step, tokens: float, per_node:
     bandwidth = INTRA_NODE_BANDWIDTH if local else INTER_NODE_BANDWIDTH
     heads = 2 * footprint.queries_and_keys * footprint.itemsize  # with the values and the output
     seconds += passes * layer_tokens * heads * (dims.cp - 1) / dims.cp / bandwidth
+    # Each token goes to its experts' ranks and comes back.
+    routed = 2 * arch.moe.top_k * arch.hidden_size * footprint.itemsize / dims.sequence_shards
+    routed *= (3 if step.recompute else 2) * layer_tokens * len(arch.sparse_layers) / arch.layers
+    bandwidth = INTRA_NODE_BANDWIDTH if dims.ep <= per_node else INTER_NODE_BANDWIDTH
+    seconds += routed * (dims.ep - 1) / dims.ep / bandwidth
     if dims.pp > 1:  # each stage sends its states on, and their gradients back
         states = 4 * tokens * arch.hidden_size / dims.sequence_shards
         seconds += 2 * dims.pp_chunks * states / INTER_NODE_BANDWIDTH

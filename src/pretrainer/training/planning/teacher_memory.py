@@ -41,5 +41,6 @@ class TeacherFootprint:
         if not self.arch:
             return 0
         return tokens * (
-            4 * self.itemsize * self.arch.ffn.intermediate_size + 16 * self.arch.hidden_size
+            4 * self.itemsize * self.arch.ffn.intermediate_size * max(1, self.arch.moe.top_k)
+            + 16 * self.arch.hidden_size
         )

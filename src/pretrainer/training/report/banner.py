@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from pretrainer.core.console import notice, pluralize, quantity, warn
+from pretrainer.core.console import notice, parameter_count, pluralize, quantity, warn
 from pretrainer.data.sampling.timeline import Phase
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
+from pretrainer.models.costs import parameter_counts
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.training.float8 import print_float8
 from pretrainer.training.inputs.corpora import PreparedData
@@ -24,6 +25,8 @@ def print_head_changes(base: PretrainedSource, arch: Architecture) -> None:
             head
         ):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
+    if arch.moe.num_experts and not old.moe.num_experts:
+        notice(f"{base.name} is upcycled: each expert starts as a copy of its layer's MLP.")
     if arch.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {arch.mask}.")
     for head in old.head.kinds:
@@ -33,7 +36,8 @@ def print_head_changes(base: PretrainedSource, arch: Architecture) -> None:
 
 def _print_model(arch: Architecture, size: int) -> None:
     vocabulary = f", vocabulary {arch.vocab_size:,}" if arch.vocab_size else ""
-    notice(f"Model: {quantity(size)} parameters; {arch.summary}{vocabulary}")
+    counts = parameter_count(parameter_counts(arch, size), "parameters")
+    notice(f"Model: {counts}; {arch.summary}{vocabulary}")
     if patches := arch.image_patches:
         height, width = patches.size
         notice(f"  Images are {height} by {width} pixels, in {patches.count} patches.")

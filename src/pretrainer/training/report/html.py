@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from markupsafe import Markup
 
-from pretrainer.core.console import byte_size, duration, quantity
+from pretrainer.core.console import byte_size, duration, parameter_count, quantity
 from pretrainer.core.files import write_text
 from pretrainer.core.hub import public_name
 from pretrainer.training.planning.gpu_specs import datasheet_flops
@@ -31,7 +31,7 @@ def _key_figures(
         if isinstance(value, float)
     }
     figures |= {
-        "Parameters": quantity(result["parameters"]),
+        "Parameters": parameter_count(result),
         "Tokens": quantity(result["tokens"]),
         "Training time": duration(result["seconds"]),
         "Tokens/s": quantity(result["tokens_per_second"]),
@@ -154,6 +154,7 @@ def write_report(
         ),
         section("Stages", events.stage_table(manifest)),
         section("Samples", *_samples(samples)),
+        section("Experts", grid(run_charts.expert_charts(history, marks), small=True)),
         section("Optimizer and speed", grid(run_charts.health_charts(history, marks), small=True)),
         section("Skipped steps", events.skip_table(history)),
         section("Data", _data_table(data)),

@@ -56,6 +56,18 @@ def suite_charts(history: History, marks: Sequence[Mark]) -> Iterator[Markup]:
             yield chart(suite, together, STEPS, marks=marks)
 
 
+def expert_charts(history: History, marks: Sequence[Mark]) -> Iterator[Markup]:
+    """Draw how evenly a mixture of experts routes its tokens. A dense model has no such curves."""
+    curves = history.curves
+    yield chart("Load-balancing loss", [Series("", curves["aux_loss"])], STEPS, marks=marks)
+    loads = [
+        Series("busiest expert", curves["expert_load_max"]),
+        Series("least used expert", curves["expert_load_min"], style=2),
+    ]
+    yield chart("Expert load over the mean", loads, STEPS, Axis(from_zero=True), marks)
+    yield chart("Router z-loss", [Series("", curves["router_z_loss"])], STEPS, marks=marks)
+
+
 def health_charts(history: History, marks: Sequence[Mark]) -> Iterator[Markup]:
     for name, title, label in (
         ("lr", "Learning rate", "{:.3g}".format),

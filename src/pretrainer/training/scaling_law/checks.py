@@ -74,7 +74,9 @@ def _size_keys(config: Config) -> list[str]:
     streams = {"model": model, "model.stream_0": model.stream_0, "model.stream_1": model.stream_1}
     for prefix, stream in streams.items():
         given = stream.given() if stream else {}
-        keys += [f"{prefix}.{name}" for name in ("width", "ffn_width") if name in given]
+        keys += [
+            f"{prefix}.{name}" for name in ("width", "ffn_width", "expert_width") if name in given
+        ]
     return keys
 
 

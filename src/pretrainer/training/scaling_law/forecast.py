@@ -10,6 +10,7 @@ import numpy as np
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.models.build import build_on_meta
+from pretrainer.models.costs import parameter_counts
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
 from pretrainer.training.planning.lm_recipe import recipe_settings
@@ -65,6 +66,7 @@ class Forecaster:
                 "run": x.run,
                 "loss": x.loss,
                 "parameters": round(self.runs.parameters(x.flops_per_token)),
+                "active_parameters": round(self.runs.parameters(x.flops_per_token, active=True)),
                 "tokens": round(x.budget / x.flops_per_token),
                 "lr": x.lr,
                 "at_edge": x.curvature is None,
@@ -160,7 +162,7 @@ class Forecaster:
             "loss_range": [loss / (1 + error), loss * (1 + error)],
             "loss_on_new_data": curves.loss_on_new_data(run.flops),
             "backtest": self.backtests[-1],
-            "parameters": build_on_meta(run.size.arch).num_parameters,
+            **parameter_counts(run.size.arch, build_on_meta(run.size.arch).num_parameters),
             "tokens": round(run.tokens),
             "epochs": curves.repeats.epochs(run.tokens),
             "lr": run.lr,

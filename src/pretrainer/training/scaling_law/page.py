@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from pretrainer.core.console import quantity
+from pretrainer.core.console import parameter_count, quantity
 from pretrainer.models.costs import count_parameters
 from pretrainer.training.report.axes import Axis
 from pretrainer.training.report.charts import Series, chart
@@ -119,7 +119,7 @@ def ladder_page(
         "Predicted loss": f"{prediction['loss']:.3f}",
         "Expected error": f"±{prediction['error']:.1%}",
         "Back-test error": f"{prediction['backtest']['loss']['error']:+z.1%}",
-        "Parameters": quantity(prediction["parameters"]),
+        "Parameters": parameter_count(prediction),
         "Tokens": quantity(prediction["tokens"]),
         "Learning rate": f"{prediction['lr']:g}",
     }

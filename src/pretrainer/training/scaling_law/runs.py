@@ -13,7 +13,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.costs import count_flops, count_parameters
+from pretrainer.models.costs import count_flops, count_parameters, parameter_counts
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.planning.data_stats import DataStats
 from pretrainer.training.planning.estimate import cluster_hardware
@@ -131,10 +131,12 @@ class Runs:
         ratios = [size.flops_per_token / flops_per_token for size in self.sizes]
         return int(np.abs(np.log(ratios)).argmin())
 
-    def parameters(self, flops_per_token: float) -> float:
+    def parameters(self, flops_per_token: float, active: bool = False) -> float:
         """Return the parameters of a model that may lie between two sizes, or beyond them."""
         known = np.log([size.flops_per_token for size in self.sizes])
-        ratios = [count_parameters(size.arch) / size.flops_per_token for size in self.sizes]
+        counts = [parameter_counts(arch, count_parameters(arch)) for arch, _ in self.sizes]
+        key = "active_parameters" if active else "parameters"
+        ratios = [x[key] / size.flops_per_token for x, size in zip(counts, self.sizes, strict=True)]
         return flops_per_token * float(np.interp(math.log(flops_per_token), known, ratios))
 
     def of_plan(self, plan: Plan) -> Run:

@@ -51,7 +51,6 @@ class _Result(NamedTuple):
     """What a micro-batch gives besides its gradient. Any graph's replay may overwrite a graph's."""
 
     sums: dict[str, Tensor]
-    aux_sums: dict[str, Tensor]
     with_gradient: frozenset[int]  # the `id` of each parameter that got one
 
 
@@ -155,7 +154,6 @@ class CudaGraphs:
         buffer.zero_()
 
         sums: dict[str, Tensor] = {}
-        aux_sums: dict[str, Tensor] = {}
         with_gradient: set[int] = set()
         for batch in batches:
             if has_hooks or _shapes(batch) not in self._graphs:
@@ -163,9 +161,7 @@ class CudaGraphs:
             else:
                 result = self._replay(batch)
             _add(sums, result.sums)
-            _add(aux_sums, result.aux_sums)
             with_gradient |= result.with_gradient
-        self._model.aux_losses.totals = aux_sums
         for weight in self._weights:
             if id(weight) not in with_gradient:  # or the optimizer would decay it
                 weight.grad = None
@@ -220,20 +216,14 @@ class CudaGraphs:
 
     def _forward_backward(self, batch: dict[str, Tensor]) -> _Result:
         """Add one micro-batch's gradient to the buffer. This is what a graph holds."""
-
-        def backward(loss: Tensor) -> None:
-            with torch.autocast(self._device.type, enabled=False):
-                (loss * self._loss_scale).backward()
-
-        aux_losses = self._model.aux_losses
-        tokens: Any = self._counts["tokens"]
         self._with_gradient.clear()
-        with autocast(self._device, self._precision), aux_losses.added_to(backward, tokens) as run:
+        with autocast(self._device, self._precision):
             sums = self._objective.loss(self._model, dict(batch))
             means = {name: value / self._counts.get(name, 1) for name, value in sums.items()}
-            run(mean_loss(means, Counter()))  # it would read the counts on the host
+            loss = mean_loss(means, Counter())  # it would read the counts on the host
+        (loss * self._loss_scale).backward()
         detached = {name: value.detach() for name, value in sums.items()}
-        return _Result(detached, aux_losses.totals, frozenset(self._with_gradient))
+        return _Result(detached, frozenset(self._with_gradient))
 
     def _replay(self, batch: Arrays) -> _Result:
         shapes = _shapes(batch)

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,6 @@ from pretrainer.core.console import notice
 from pretrainer.core.seeds import derive_seed
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.models.parallelize import ParallelModel
-from pretrainer.nn.aux_loss import Backward
 from pretrainer.objectives.base import Objective
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
@@ -24,7 +23,8 @@ from pretrainer.parallel.hangs import mark_blocks
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.step.adversarial import Adversary
 from pretrainer.training.step.cuda_graphs import CudaGraphs, uses_cuda_graphs
-from pretrainer.training.step.load_balancing import LoadBalancing
+
+Backward = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,6 @@ class ForwardBackward:
         self._seed = run.config.train.seed
         adversarial = run.config.train.adversarial
         self._adversary = Adversary(parallel_model, adversarial) if adversarial else None
-        balancer = getattr(parallel_model.model, "balancer", None)
-        self.load_balancing = LoadBalancing(parallel_model, balancer) if balancer else None
         self._graphs = None
         if uses_cuda_graphs(run):
             self._graphs = CudaGraphs(parallel_model, objective, self._precision)
@@ -87,15 +85,6 @@ class ForwardBackward:
         totals = mesh.global_sum(torch.stack(list(sums.values())), mesh.is_loss_rank)
         return dict(zip(sums, totals, strict=True))
 
-    def aux_loss_means(self) -> dict[str, Tensor]:
-        """Return the mean over all ranks of each auxiliary loss that the blocks returned."""
-        mesh = self.parallel_model.mesh
-        means = {}
-        for name, local_sums in self.parallel_model.model.aux_losses.totals.items():
-            loss_sum, tokens = mesh.global_sum(local_sums)
-            means[name] = loss_sum / tokens.clamp(min=1)
-        return means
-
     def release_graphs(self) -> None:
         """Free any CUDA graphs. The next step captures the model as it is then."""
         if self._graphs:
@@ -116,7 +105,9 @@ class ForwardBackward:
             return self._replay_gradient(self._graphs, step_input)
         gradient_sync = self.parallel_model.gradient_sync
         gradient_sync.start_step()
-        with record_function("forward and backward"):
+        balancer = self.parallel_model.model.balancer
+        measuring = balancer.measuring() if balancer else nullcontext()
+        with record_function("forward and backward"), measuring:
             sums = self._accumulate(step_input)
         self._comm.mark_device()
         with record_function("all-reduce gradients"):
@@ -137,17 +128,19 @@ class ForwardBackward:
 
         return backward
 
-    @contextmanager
-    def _backward_fn(self, num_micro_batches: int, tokens: int) -> Iterator[Backward]:
-        """Yield the `backward` that the objective calls, which adds any auxiliary losses."""
-        backward = self._synced_backward(num_micro_batches)
-        with ExitStack() as stack:
-            if self.load_balancing:
-                backward = stack.enter_context(self.load_balancing.with_aux_loss(backward, tokens))
-            aux_losses = self.parallel_model.model.aux_losses
-            with_aux = stack.enter_context(aux_losses.added_to(backward, tokens))
-            shards = self.parallel_model.mesh.dims.sequence_shards  # see nn/sequence_parallel.py
-            yield with_aux if shards == 1 else lambda loss: with_aux(loss / shards)
+    def _backward_fn(self, num_micro_batches: int, tokens: int) -> Backward:
+        """Return the `backward` that the objective calls, which adds any auxiliary losses."""
+        synced_backward = self._synced_backward(num_micro_batches)
+        balancer = self.parallel_model.model.balancer
+        shards = self.parallel_model.mesh.dims.sequence_shards
+
+        def backward(loss: Tensor) -> None:
+            # See nn/sequence_parallel.py. An auxiliary loss covers only this rank's tokens.
+            if shards > 1:
+                loss = loss / shards
+            synced_backward(loss + balancer.take_loss() / tokens if balancer else loss)
+
+        return backward
 
     def _accumulate(self, step_input: StepInput) -> dict[str, Tensor]:
         model, objective = self.parallel_model.model, self._objective
@@ -155,21 +148,17 @@ class ForwardBackward:
         device, dims = model.device, self.parallel_model.mesh.dims
         batches = (to_device(batch, device) for batch in micro_batches)
         if self._pipeline:
-            scale = self._optimizer.loss_scale / dims.sequence_shards
-            return self._pipeline.step(list(batches), counts, scale)
+            return self._pipeline.step(list(batches), counts, self._optimizer.loss_scale)
         # FSDP's collectives need every rank, so a rank that is one micro-batch short runs a dummy.
         dummies = []
         if dims.uses_fsdp and len(micro_batches) < step_input.max_micro_batches:
             dummies.append(to_device(micro_batches[-1] | {"idle": np.ones(1, bool)}, device))
-        with (
-            autocast(device, self._precision),
-            self._backward_fn(len(micro_batches) + len(dummies), counts["tokens"]) as backward,
-        ):
+        backward = self._backward_fn(len(micro_batches) + len(dummies), counts["tokens"])
+        with autocast(device, self._precision):
             if objective.requirements.is_contrastive:  # it needs all examples in a single call
                 return objective.step(model, [*batches, *dummies], counts, backward)
             sums = objective.step(model, batches, counts, backward)
             if dummies:
-                balancing = self.load_balancing.paused() if self.load_balancing else nullcontext()
-                with balancing, model.aux_losses.paused():
+                with model.balancer.paused() if model.balancer else nullcontext():
                     objective.step(model, dummies, counts, lambda loss: backward(loss * 0))
         return sums

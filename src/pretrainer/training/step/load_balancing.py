@@ -1,7 +1,6 @@
-"""Adds a mixture of experts' load balancing to the training step of any objective."""
+"""Ends a mixture of experts' optimizer step: updates what balances it, and gives its metrics."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,39 +8,55 @@ from torch import Tensor
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, bias_change
 from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 from pretrainer.models.parallelize import ParallelModel
+from pretrainer.nn.moe.balancing import ExpertBalancer
 from pretrainer.parallel.shard_spec import slices
 
-Backward = Callable[[Tensor], None]
+
+def _store_loads(
+    parallel_model: ParallelModel, balancer: ExpertBalancer, speed: Tensor
+) -> dict[str, Tensor]:
+    """Give each of this rank's layers the loads that its next step balances."""
+    mesh = parallel_model.mesh
+    loads, metrics = balancer.summarize(mesh.global_sum(balancer.local_sums(mesh.device)))
+    blocks: dict[str, Any] = parallel_model.model.blocks()
+    for layer, load in zip(balancer.sparse_layers, loads, strict=True):
+        if block := blocks.get(f"encoder.blocks.{layer}"):  # or it is in another pipeline stage
+            block.ffn.load.copy_(torch.where(speed > 0, load, block.ffn.load))
+    return metrics
 
 
-class LoadBalancing:
-    """Applies the load-balancing loss, and updates the routers' biases after each step."""
+def _move_biases(
+    parallel_model: ParallelModel, balancer: LoadBalancer, tokens: int, speed: Tensor
+) -> dict[str, Tensor]:
+    """Update the biases of a `transformers` model's routers, if they have any."""
+    loss, loads = balancer.totals()
+    totals = parallel_model.mesh.global_sum(torch.cat([loss[None], *loads]))
+    loads = list(totals[1:].split([len(load) for load in loads]))
+    for router, load in zip(balancer.routers, loads, strict=True):
+        if router.bias and parallel_model.arch.finetuning.trainable == "all":
+            name = INNER_PREFIX + router.bias
+            weight, spec = parallel_model.weights[name], parallel_model.shard_specs[name]
+            change = (speed * bias_change(load)).view(spec.shape)[slices(spec.box)]
+            weight += change.to(weight.device)
+    relative = torch.cat([load / load.mean() for load in loads])
+    return {
+        "aux_loss": totals[0] / tokens,
+        "expert_load_max": relative.max(),
+        "expert_load_min": relative.min(),
+    }
 
-    def __init__(self, parallel_model: ParallelModel, balancer: LoadBalancer) -> None:
-        self._parallel_model = parallel_model
-        self._balancer = balancer
 
-    @contextmanager
-    def with_aux_loss(self, backward: Backward, tokens: int) -> Iterator[Backward]:
-        """Yield a `backward` that adds the load-balancing loss. `tokens` counts all ranks."""
-        with self._balancer.measuring():
-            yield lambda loss: backward(loss + self._balancer.take_loss() / tokens)
+@torch.no_grad()
+def finish_balancing(
+    parallel_model: ParallelModel, tokens: int, speed: Tensor
+) -> dict[str, Tensor]:
+    """Return the step's metrics, of which a dense model has none. All ranks must call this.
 
-    def paused(self) -> AbstractContextManager[None]:
-        return self._balancer.paused()
-
-    @torch.no_grad()
-    def finish_step(self, tokens: int, speed: Tensor) -> dict[str, Tensor]:
-        """Update the routers' biases by `speed` times their full change, and return the metrics."""
-        parallel_model = self._parallel_model
-        loss, loads = self._balancer.totals()
-        totals = parallel_model.mesh.global_sum(torch.cat([loss[None], *loads]))
-        loads = list(totals[1:].split([len(load) for load in loads]))
-        for router, load in zip(self._balancer.routers, loads, strict=True):
-            if router.bias and parallel_model.arch.finetuning.trainable == "all":
-                name = INNER_PREFIX + router.bias
-                weight, spec = parallel_model.weights[name], parallel_model.shard_specs[name]
-                change = (speed * bias_change(load)).view(spec.shape)[slices(spec.box)]
-                weight += change.to(weight.device)
-        busiest = torch.stack([load.max() / load.mean() for load in loads]).max()
-        return {"aux_loss": totals[0] / tokens, "expert_load_max": busiest}
+    `speed` is the learning rate over its peak. A step at 0, such as a skipped one, leaves no trace.
+    """
+    balancer = parallel_model.model.balancer
+    if isinstance(balancer, ExpertBalancer):
+        return _store_loads(parallel_model, balancer, speed)
+    if isinstance(balancer, LoadBalancer):
+        return _move_biases(parallel_model, balancer, tokens, speed)
+    return {}

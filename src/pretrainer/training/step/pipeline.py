@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 
 from pretrainer.models.base import Batch
 from pretrainer.models.parallelize import ParallelModel
+from pretrainer.nn.aux_loss import with_aux_loss
 from pretrainer.objectives.base import Objective, mean_loss
 from pretrainer.parallel.device import autocast
 
@@ -52,7 +53,9 @@ class Pipeline:
                 sums = self.objective.loss(model, batch)
                 for name, value in sums.items():
                     self._sums[name] = self._sums[name] + value.detach()
-                output = mean_loss(sums, self._counts) * self._scale
+                output = mean_loss(sums, self._counts) * (self._scale / mesh.dims.sequence_shards)
+        if model.balancer and torch.is_tensor(aux_loss := model.balancer.take_loss()):
+            output = with_aux_loss(output, aux_loss * self._scale / self._counts["tokens"])
         # The schedule runs the backward passes, so a hook announces each one.
         last = index == len(self._batches) - 1
         modules = parallel_model.stage_modules(stage)

@@ -51,7 +51,10 @@ class TrialResult:
             "settings": without_url_secrets(self.trial.settings),
             "status": self.status,
             "error": str(self.error) if self.error else None,
-            **{x: result.get(x) for x in ("valid", "parameters", "step", "tokens", "seconds")},
+            **{
+                x: result.get(x)
+                for x in ("valid", "parameters", "active_parameters", "step", "tokens", "seconds")
+            },
         }
 
 

@@ -1,0 +1,1 @@
+"""The mixture-of-experts feed-forward layer, its load balancing and expert parallelism."""
