@@ -221,7 +221,8 @@ def test_ctrl_c_while_the_ranks_import_gives_one_message(corpus):
 @pytest.mark.thorough
 def test_a_short_soak_ends_bit_identical():
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    line = [sys.executable, script, "--kills", "24", "--steps", "120"]
+    line = [sys.executable, script, "--kills", "90", "--jobs", "2", "--steps", "120"]
     done = subprocess.run(line, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "| kills | 17 | 7 |" in done.stdout and done.stdout.count("identical") == 6
+    assert "90 kills of live processes, and 0 faults" in done.stdout
+    assert done.stdout.count("identical") == 7 * 3 + 1 + 2 * 2  # runs, a parent and curation jobs

@@ -1,0 +1,1 @@
+"""The parts of `soak.py`. Start reading at `scenario.py`, and then `training.py`."""
