@@ -21,6 +21,7 @@ from pretrainer import training
 from pretrainer.core.files import write_versioned
 from pretrainer.model_io.training_metadata import METADATA_FILE, METADATA_VERSION
 from pretrainer.models import parallelize
+from pretrainer.nn.moe import expert_parallel
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.comm import SINGLE_PROCESS
@@ -44,6 +45,7 @@ CASES = [
     "llama-70b parallel.processes=512",
     "llama-70b parallel.processes=512 parallel.tensor=8",
     "llama-7b data.seq_len=131072 train.batch_size=32 parallel.context=8",
+    "olmoe-1b-7b parallel.processes=64 parallel.expert=8",
 ]
 # The sizes of the models that the recipes with a `model.path` begin from.
 SIZE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
@@ -67,6 +69,14 @@ def arguments(case: str, folder: Path, layers: int | None = None) -> list[str]:
     return [recipe, *keys, f"model.path={folder}"]
 
 
+def even_counts(
+    rows: torch.Tensor, ends: torch.Tensor, group: dist.ProcessGroup
+) -> tuple[torch.Tensor, list[int], list[int]]:
+    """Pretend that all experts get as many tokens, since a fake tensor has no counts to read."""
+    sizes = [len(rows) // group.size()] * group.size()
+    return ends.long().view(group.size(), -1), sizes, sizes
+
+
 def step(recipe: str, *keys: str) -> dict[str, object]:
     """Take a step with the recipe's model and layout, and with `lm` in place of its objective."""
     started = time.perf_counter()
@@ -85,10 +95,11 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     try:
         mesh = Mesh(torch.device("cpu"), run.dims)
         # A device mesh reads its tensor of ranks, which must be real.
-        splits = ("split_sequences", "apply_fsdp")
+        splits = ("split_sequences", "split_experts", "apply_fsdp")
         real = {x: unset_fake_temporarily()(getattr(parallelize, x)) for x in splits}
         with (
             mock.patch.multiple(parallelize, **real),
+            mock.patch.object(expert_parallel, "exchange_counts", even_counts),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
             model = parallelize.ParallelModel.allocate(run.arch, mesh, hardware.precision)

@@ -1,6 +1,6 @@
 """The peer: a model trained by the `transformers` Trainer. Prints one JSON object.
 
-Given `--corpus`, it trains a Llama, GPT-2 or BERT on our documents and tokenizer, in full windows.
+Given `--corpus`, it trains a Llama, GPT-2, BERT or Qwen3-MoE on our documents and tokenizer.
 Given `--base` too, it continues that model instead.
 Given `--like` and `--examples`, it trains a model with the config of ours on our very examples,
 whose noise is drawn already. Given `--images` instead of `--examples`, it decodes and crops them.
@@ -34,6 +34,7 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedModel,
+    Qwen3MoeConfig,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -112,6 +113,9 @@ def parse() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=Path)
     for name in ("steps", "batch-size", "seq-len", "vocab-size"):
         parser.add_argument(f"--{name}", type=int)
+    for name in ("experts", "active-experts", "expert-width"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--experts-implementation")
     for name, size in (("layers", 4), ("width", 256), ("heads", 4), ("ffn-width", 768)):
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--lr", type=float, default=1e-3)
@@ -141,6 +145,22 @@ def llama(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
         use_cache=False,
     )
     return LlamaForCausalLM(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
+
+
+def mixture(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
+    """It has no load-balancing loss, as by default, which only saves it time."""
+    config = Qwen3MoeConfig(
+        **model_sizes(args),
+        num_key_value_heads=args.heads,
+        num_experts=args.experts,
+        num_experts_per_tok=args.active_experts,
+        moe_intermediate_size=args.expert_width,
+        norm_topk_prob=True,
+        use_cache=False,
+    )
+    kernel = args.experts_implementation
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=kernel)
+    return model, Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
 
 
 def gpt2(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
@@ -185,7 +205,7 @@ def main() -> None:
     args = parse()
     collator = MaskingCollator(args.tokenizer) if args.bert else Collator()
     torch.manual_seed(args.seed)
-    new = bert if args.bert else gpt2 if args.gpt2 else llama
+    new = bert if args.bert else gpt2 if args.gpt2 else mixture if args.experts else llama
     if args.images:
         from peer_images import ImageCollator, on_images
 

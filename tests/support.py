@@ -27,7 +27,7 @@ from pretrainer.training.load_config import load_config
 
 from pictures import media_corpus
 
-FAMILIES = ["nanochat", "llama", "gpt2"]
+FAMILIES = ["nanochat", "llama", "gpt2", "qwen3_moe"]
 ENCODERS = ["modernbert", "bert", "roberta", "xlm-roberta", "albert"]
 SEQ2SEQ = ["t5", "t5-v1_1", "bart", "pegasus"]
 COMMAND = [sys.executable, "-m", "pretrainer"]

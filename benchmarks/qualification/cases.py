@@ -148,6 +148,10 @@ def _speed(workloads: dict[str, Workload]) -> list[Case]:
             *(float8(model, "pretrainer", "fp8-rowwise") for model in llamas),
         ),
         *_compiled_first(
+            *(bf16("experts", side) for side in ("pretrainer", "trainer")),
+            _timed("experts/dense", "pretrainer", workloads["experts"].dense()),
+        ),
+        *_compiled_first(
             *(bf16("124m", side) for side in ("pretrainer", "plain", "trainer")),
             *(bf16("1b", side) for side in ("plain", "trainer")),
         ),

@@ -68,6 +68,11 @@ def _model_keys(workload: Workload) -> list[str]:
         "model.vocab_size": workload.vocab_size,
         "model.tie_embeddings": workload.tie_embeddings,
     }
+    if workload.experts:
+        values |= {
+            "model.experts": workload.experts,
+            "model.active_experts": workload.active_experts,
+        }
     return [f"{key}={value}" for key, value in values.items()]
 
 

@@ -12,6 +12,7 @@ from transformers import (
     LlamaConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    Qwen3MoeConfig,
     Trainer,
     TrainingArguments,
 )
@@ -39,13 +40,21 @@ def model_config(work: Workload) -> PreTrainedConfig:
             attn_pdrop=0.0,
             **shared,
         )
-    return LlamaConfig(
-        num_hidden_layers=work.layers,
-        hidden_size=work.hidden_size,
-        num_attention_heads=work.heads,
-        num_key_value_heads=work.kv_heads,
-        intermediate_size=work.ffn_size,
-        max_position_embeddings=work.seq_len,
+    shared |= {
+        "num_hidden_layers": work.layers,
+        "hidden_size": work.hidden_size,
+        "num_attention_heads": work.heads,
+        "num_key_value_heads": work.kv_heads,
+        "intermediate_size": work.ffn_size,
+        "max_position_embeddings": work.seq_len,
+    }
+    if not work.experts:
+        return LlamaConfig(**shared)
+    return Qwen3MoeConfig(
+        num_experts=work.experts,
+        num_experts_per_tok=work.active_experts,
+        moe_intermediate_size=work.ffn_size,
+        norm_topk_prob=True,
         **shared,
     )
 

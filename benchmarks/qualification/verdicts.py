@@ -58,6 +58,7 @@ CHOICES = (
 COSTS = {
     "Muon for 1B": ("1b/muon", "1b/default"),
     "Muon for 124M": ("124m/muon", "124m/default"),
+    "Experts, beside a dense model of their active size": ("experts/pretrainer", "experts/dense"),
     "Tensor parallelism, without its transfers": ("llama-7b/tensor", "llama-7b/pretrainer"),
 }
 LONG_CONTEXT = "llama-7b/context"

@@ -13,7 +13,7 @@ TINY_VOCAB_SIZE = 512
 
 @dataclass(frozen=True)
 class Workload:
-    family: str  # "gpt2" or "llama"
+    family: str  # "gpt2", "llama", "qwen3" or "qwen3_moe"
     layers: int
     hidden_size: int
     heads: int
@@ -24,6 +24,8 @@ class Workload:
     seq_len: int
     batch_size: int
     micro_batch_size: int
+    experts: int = 0  # each of `ffn_size`
+    active_experts: int = 1
 
     @property
     def head_size(self) -> int:
@@ -40,7 +42,8 @@ class Workload:
         That is 6 for each weight of a matmul, and attention in full although it is causal.
         """
         attention = 2 * self.hidden_size * (self.heads + self.kv_heads) * self.head_size
-        ffn = (3 if self.family == "llama" else 2) * self.hidden_size * self.ffn_size
+        ffn = (2 if self.family == "gpt2" else 3) * self.hidden_size * self.ffn_size
+        ffn = self.active_experts * ffn + self.experts * self.hidden_size  # with any router
         weights = self.layers * (attention + ffn) + self.vocab_size * self.hidden_size
         return 6 * weights + 12 * self.layers * self.hidden_size * self.seq_len
 
@@ -57,7 +60,14 @@ class Workload:
             seq_len=32,
             batch_size=4,
             micro_batch_size=2,
+            experts=min(self.experts, 4),
+            active_experts=min(self.active_experts, 2),
         )
+
+    def dense(self) -> "Workload":
+        """Return the dense model that has a mixture's active parameters."""
+        ffn_size = self.active_experts * self.ffn_size
+        return replace(self, family="qwen3", ffn_size=ffn_size, experts=0, active_experts=1)
 
 
 # The most valuable first. The micro-batches are chosen so that every side fits in 80 GB.
@@ -100,6 +110,21 @@ WORKLOADS = {
         seq_len=1024,
         batch_size=128,
         micro_batch_size=32,
+    ),
+    "experts": Workload(  # a quarter of OLMoE's blocks, with Qwen3's attention
+        family="qwen3_moe",
+        layers=4,
+        hidden_size=2048,
+        heads=16,
+        kv_heads=16,
+        ffn_size=1024,
+        vocab_size=50_304,
+        tie_embeddings=False,
+        seq_len=4096,
+        batch_size=8,
+        micro_batch_size=4,
+        experts=64,
+        active_experts=8,
     ),
 }
 # One rank's share of the recipe `llama-7b`, for a peer. A larger micro-batch would not fit.

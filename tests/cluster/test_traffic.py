@@ -23,7 +23,7 @@ BLOCK, EMBEDDINGS, HIDDEN = 4 * 7 * WIDTH**2, 4 * 2 * VOCABULARY * WIDTH, 4 * LE
 SLACK = 1.01
 
 
-def budget(run, gathered_size=1.0):
+def budget(run, gathered_size=1.0, block=BLOCK):
     """Return the maximum calls and bytes for each kind of collective."""
     dims, calls, sizes = run.dims, Counter(), Counter()
 
@@ -32,7 +32,7 @@ def budget(run, gathered_size=1.0):
         sizes[kind] += SLACK * size
 
     layers = LAYERS // dims.pp
-    blocks, embeddings = layers * BLOCK / dims.tp, EMBEDDINGS / dims.pp / dims.tp
+    blocks, embeddings = layers * block / dims.tp, EMBEDDINGS / dims.pp / dims.tp
     units = layers + 3  # with the embedding, the head and the root
     allow("all-reduce", 2, 64)  # the metrics and the gradient norm
     if dims.dp_shard > 1:
@@ -47,7 +47,8 @@ def budget(run, gathered_size=1.0):
         exchanges = MICRO_BATCHES * (4 * layers + 2)
         allow("all-gather", exchanges + 2 * MICRO_BATCHES, 1.02 * exchanges * hidden)
         allow("reduce-scatter", exchanges + MICRO_BATCHES, 1.02 * exchanges * hidden)
-        allow("all-reduce", 1, 4 * (2 * layers + 1) * WIDTH)  # the norms' gradients
+        unsplit = (2 + run.arch.moe.num_experts) * layers + 1  # the norms, and any routers
+        allow("all-reduce", 1, 4 * unsplit * WIDTH)
     if dims.cp > 1:  # queries, keys, values and outputs in both passes, and the loss
         exchanges = MICRO_BATCHES * 8 * layers
         allow("all-to-all", exchanges, exchanges * hidden / dims.tp)
@@ -64,7 +65,10 @@ def budget(run, gathered_size=1.0):
 
 
 def assert_within_budget(collectives, run, **options):
-    calls, sizes = budget(run, **options)
+    assert_within(collectives, run, *budget(run, **options))
+
+
+def assert_within(collectives, run, calls, sizes):
     between_hosts, *others = collectives
     assert between_hosts.dtype == torch.int64 and between_hosts.bytes <= 64 * run.dims.world_size
     sent, sent_bytes = Counter(), Counter()
@@ -150,3 +154,39 @@ def test_each_rank_orthogonalises_only_its_share_of_the_matrices(keys, monkeypat
     monkeypatch.setattr("pretrainer.optim.muon.orthogonalize", counting)
     step_of(0, 4, f"{keys} optim.name=muon")
     assert sum(counts) == 2 * 7 * LAYERS / 4  # in two steps
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "expert=8",
+        "expert=64 optim.name=muon",
+        "expert=16 tensor=4 replicas=2",
+    ],
+)
+def test_expert_parallelism_sends_tokens_and_never_gathers_other_ranks_experts(keys):
+    ranks, experts, active, inner = 64, 64, 2, 16
+    tensor = 4 if "tensor" in keys else 1
+    mixture = f"model.experts={experts} model.active_experts={active} model.expert_width={inner}"
+    once = "keep_gathered=true defer_reduce=true"
+    collectives, run = step_of(0, ranks, f"model.family=mixtral {mixture} {once} {keys}", tensor)
+    dims = run.dims
+    calls, sizes = budget(run, block=4 * (4 * WIDTH + experts * tensor) * WIDTH)  # with a router
+    own_experts = SLACK * LAYERS * 4 * 3 * WIDTH * inner * experts / dims.ep
+    if dims.expert_shard > 1:
+        for kind in ("all-gather", "reduce-scatter"):
+            calls[kind] += LAYERS
+            sizes[kind] += own_experts
+    if dims.expert_replicate > 1:
+        calls["all-reduce"] += LAYERS
+        sizes["all-reduce"] += own_experts / dims.expert_shard
+    # A layer exchanges its counts, and then its tokens there and back in both passes.
+    passes = MICRO_BATCHES * LAYERS
+    calls["all-to-all"] += 5 * passes
+    sizes["all-to-all"] += passes * (8 * experts + 4 * active * HIDDEN / tensor)
+    if run.optim.name == "muon":  # for the routers, and nothing for the experts
+        calls["all-to-all"] += 2
+        sizes["all-to-all"] += 2 * 4 * experts * WIDTH
+    calls["all-reduce"] += 1  # the loads
+    sizes["all-reduce"] += 4 * LAYERS * (2 * experts + 1)
+    assert_within(collectives, run, calls, sizes)

@@ -43,6 +43,8 @@ LAYOUTS = {
     "tensor=2 context=2 shard=true": 4,
     "replicas=2": 4,
     "pipeline=2 pipeline_chunks=2 shard=true": 4,
+    "expert=2": 2,
+    "expert=2 tensor=2 shard=true": 4,
 }  # and the ranks that each needs
 each_precision = pytest.mark.parametrize("precision", ["bf16", "fp32"])
 
@@ -107,6 +109,10 @@ def layout_keys(layout):
     return [f"parallel.{key}" for key in layout.split()]
 
 
+def model_for(layout):
+    return [*SPLITTABLE, "model.experts=4"] if "expert" in layout else SPLITTABLE
+
+
 def run_ranks_on_one_gpu(count, args):
     """Start each rank as a launcher would on a machine of its own, so that it takes GPU 0."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -129,7 +135,7 @@ def run_ranks_on_one_gpu(count, args):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @each_precision
 def test_ranks_share_a_gpu_over_gloo(layout, precision, corpus):
-    args = [*RUN, *SPLITTABLE, f"train.precision={precision}"]
+    args = [*RUN, *model_for(layout), f"train.precision={precision}"]
     train(corpus, "alone", *args)
     run_ranks_on_one_gpu(LAYOUTS[layout], train_args(corpus, "shared", *args, *layout_keys(layout)))
     assert_follows_one_gpu("shared", precision)
@@ -145,4 +151,4 @@ def on_its_gpus(layout):
 @each_precision
 def test_a_layout_follows_one_gpu_and_resumes_exactly(layout, precision, corpus):
     keys = [f"parallel.processes={LAYOUTS[layout]}", *layout_keys(layout)]
-    assert_follows_and_resumes(corpus, precision, SPLITTABLE, keys)
+    assert_follows_and_resumes(corpus, precision, model_for(layout), keys)

@@ -2,19 +2,35 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
+from unittest import mock
 
 import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from pretrainer.models.build import build_initialized
+from pretrainer.core.errors import UserError
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.build import build_initialized, build_on_meta
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.costs import Workload, count_flops, count_parameters
 from pretrainer.models.document_isolation import can_isolate
+from pretrainer.models.families import FAMILIES
 from pretrainer.models.requirements import ModelRequirements
 
-from support import arch_of, final_weights, randomized, step_lines, train
+from support import (
+    arch_of,
+    assert_same_run,
+    continued,
+    final_weights,
+    losses,
+    random_hf_model,
+    randomized,
+    step_lines,
+    succeed,
+    train,
+)
 
 MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.steps=3"]
 
@@ -53,19 +69,93 @@ def test_a_routers_correction_bias_is_updated(corpus):
     assert 0 < bias.abs().max() < 0.01
 
 
-def test_parameters_count_all_experts_and_flops_only_the_active_ones():
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+def test_parameters_count_all_experts_and_flops_only_the_active_ones(implementation):
     def architecture(family, **keys):
         config = ModelConfig.parse({"family": family, "size": "1b"} | keys)
         return compose(config, ModelRequirements("lm", 32_000, 128, ("lm",)), 16, 2048)
 
-    assert count_parameters(architecture("qwen3_moe")) == pytest.approx(
-        count_parameters(architecture("llama")), rel=0.15
-    )
+    assert count_parameters(
+        architecture("qwen3_moe", implementation=implementation)
+    ) == pytest.approx(count_parameters(architecture("llama")), rel=0.15)
     one, eight = (
-        architecture("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8)
+        architecture("mixtral", active_experts=count, implementation=implementation)
+        for count in (1, 8)
     )
     assert count_parameters(one) == count_parameters(eight)
     assert count_flops(eight, Workload(128)) > 2 * count_flops(one, Workload(128))
+
+
+def test_by_default_a_token_gets_the_compute_of_a_dense_model():
+    keys = ["model.width=768", "model.layers=4", "train.steps=100", "--gpu", "h100"]
+    dense, mixture = succeed("plan", *keys), succeed("plan", "model.experts=8", *keys)
+    routers, mlps = 4 * 8 * 768, 4 * 3 * 768 * 2048
+    assert mixture["active_parameters"] == dense["active_parameters"] + routers
+    assert mixture["parameters"] == dense["parameters"] + routers + 3 * mlps
+    assert mixture["flops"] == pytest.approx(dense["flops"], rel=0.01)
+    assert mixture["checkpoint_bytes"] == dense["checkpoint_bytes"] + 8 * (routers + 3 * mlps)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"family": "llama", "experts": 4}, "Set model.family to qwen3_moe, mixtral or olmoe"),
+        ({"family": "olmoe", "experts": 0}, "olmoe needs experts"),
+        ({"family": "qwen3", "expert_width": 8}, "model.expert_width: this has no effect"),
+        ({"family": "qwen3_moe", "dense_layers": [2]}, "but not all, of the layers 0 to 1"),
+        ({"family": "qwen3_moe", "dense_layers": [0, 1]}, "but not all, of the layers 0 to 1"),
+        ({"family": "mixtral", "gated": False}, "experts are gated"),
+    ],
+)
+def test_keys_that_make_no_mixture_are_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        compose(ModelConfig.parse(keys), ModelRequirements("lm", 96, 16), 2, 32)
+
+
+@pytest.mark.integration
+def test_balancing_evens_the_loads_by_default_and_the_report_shows_them(corpus):
+    keys = ["model.experts=8", "train.steps=60", "train.batch_size=8"]
+    train(corpus, "on", *keys)
+    train(corpus, "off", *keys, "model.load_balancing=0")
+    on, off = (
+        fmean(line["expert_load_max"] for line in step_lines(Path(run))[-20:])
+        for run in ("on", "off")
+    )
+    assert on < 0.8 * off
+    report = Path("on/report.html").read_text()
+    assert all(text in report for text in ("Load-balancing loss", "busiest expert", " active)"))
+
+
+@pytest.mark.integration
+def test_an_upcycled_run_starts_at_the_dense_loss_and_its_experts_grow_apart(corpus, tokenizer):
+    random_hf_model("llama", "base", tokenizer)
+    dense = continued("base", corpus, "dense", "train.steps=1")
+    keys = ["train.steps=3", "model.experts=4", "parallel={processes: 2, expert: 2}"]
+    upcycled = continued("base", corpus, "upcycled", *keys)
+    assert losses(Path("upcycled"))[0] == pytest.approx(losses(Path("dense"))[0], abs=1e-5)
+    assert upcycled["parameters"] > upcycled["active_parameters"] > dense["parameters"]
+    name = "model.layers.0.block_sparse_moe.experts.{}.w1.weight"
+    first, last = (final_weights(Path("upcycled"))[name.format(x)] for x in (0, 3))
+    assert 0 < (first - last).abs().max() < 0.01
+
+
+@pytest.mark.integration
+def test_a_run_from_before_the_family_was_built_in_resumes_in_transformers(corpus):
+    """Such a run's keys do not name the implementation, but its architecture does."""
+    keys = ["model.family=mixtral", "train.steps=4"]
+    train(corpus, "straight", *keys, "model.implementation=transformers")
+    with mock.patch.dict(FAMILIES):
+        del FAMILIES["mixtral"]
+        train(corpus, "resumed", *keys, "train.stop_at=2")
+    assert train(corpus, "resumed", *keys)["resumed_from"] == 2
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_a_run_that_was_stored_without_balancing_gets_none():
+    stored = arch_of("mixtral", 1, 32, 96, 16, heads=2, implementation="transformers").model_dump()
+    assert build_on_meta(Architecture.parse(stored)).balancer
+    del stored["foreign"]["idle_weights"]
+    assert build_on_meta(Architecture.parse(stored)).balancer is None
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_training_arguments_are_taken_over_and_lost_state_is_reported(corpus):
     assert succeed("train", *args, "train.stop_at=123")["resumed_from"] == 122
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo2", *thorough("qwen2")])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo2", "mixtral", *thorough("qwen2")])
 def test_a_continued_checkpoint_matches_the_current_transformers_trainer(family, tokenizer):
     no_dropout = (
         dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}
@@ -109,6 +109,7 @@ def test_a_continued_checkpoint_matches_the_current_transformers_trainer(family,
     )
     (trainer := Trainer(model, settings, train_dataset=rows)).train()
     write_jsonl("rows.jsonl", rows)
-    succeed("train", "old/checkpoint-3", *IN_ORDER, "tokenizer.path=base", "out=run")
+    unbalanced = ["model.load_balancing=0", "model.router_z_loss=0"] if family == "mixtral" else []
+    succeed("train", "old/checkpoint-3", *IN_ORDER, *unbalanced, "tokenizer.path=base", "out=run")
     expected = [line["loss"] for line in trainer.state.log_history[3:6]]
     assert [line["loss"] for line in step_lines(Path("run"))] == pytest.approx(expected, abs=1e-4)

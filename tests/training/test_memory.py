@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pretrainer.core.processes import cgroup_memory_limit
+from pretrainer.models.costs import count_block_parameters, count_expert_parameters
 from pretrainer.nn import block, loss
 from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
@@ -156,6 +157,17 @@ def test_selective_checkpointing_keeps_what_the_formula_says(name, compiled):
     predicted = footprint.kept_activations("selective", bool(arch.decoder_layers))
     assert predicted == pytest.approx(per_token, rel=0.15)
     assert per_token < 0.65 * footprint.block_activations(bool(arch.decoder_layers))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_formula_for_experts_is_within_15_percent_of_a_trace(precision):
+    arch = arch_of("olmoe", 1, 2048, 32000, LENGTH, experts=64, expert_width=1024)
+    footprint = Footprint(arch, ParallelDims(), "adamw", precision, cpu=True)
+    parameters = 4 * count_block_parameters(arch)  # of which autocast saves copies, or else them
+    activations, weights = saved_bytes(arch, precision, compiled=False)
+    saved = 3 * LENGTH * activations + weights - footprint.weight_copies(Step(1, LENGTH))
+    saved -= parameters if precision == "fp32" else 4 * count_expert_parameters(arch)
+    assert footprint.block_activations() == pytest.approx(saved / (3 * LENGTH), rel=0.15)
 
 
 SMALL = "model={family: nanochat, layers: 8, width: 128, heads: 8, kv_heads: 2}"

@@ -17,6 +17,7 @@ PARAMETERS = {
     "llama-7b": 6_738_415_616,
     "llama-13b": 13_015_864_320,
     "llama-70b": 68_976_648_192,
+    "olmoe-1b-7b": 6_919_161_856,
 }
 # Each has the model and the layout of another case of benchmarks/fake.py, at another size.
 SIMILAR_RECIPES = ("llama-7b", "llama-13b", "llama-70b", "taiwan-13b-chat")
@@ -28,7 +29,7 @@ def test_each_recipe_fits_its_cluster(recipe):
     assert plan["parameters"] == PARAMETERS[recipe] and plan["fits"]
     state = (12 if plan["optimizer"] == "adamw" else 9.3) * plan["parameters"]
     assert plan["checkpoint_bytes"] == pytest.approx(state, rel=0.01)
-    mfu = 6 * plan["parameters"] * plan["tokens_per_second"] / (plan["ranks"] * 989e12)
+    mfu = 6 * plan["active_parameters"] * plan["tokens_per_second"] / (plan["ranks"] * 989e12)
     assert 0.2 < mfu < 0.61  # what an H100 reaches on llama-7b without communication
 
 

@@ -15,7 +15,7 @@ from pydantic import (
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.models.architecture import Architecture, too_many_active_experts
 from pretrainer.models.families import FAMILIES
-from pretrainer.models.hf_wrapper.registry import check_family
+from pretrainer.models.hf_wrapper.registry import check_family, uses_hf_implementation
 from pretrainer.nn.config import (
     Activation,
     Encoder,
@@ -246,8 +246,9 @@ class ModelConfig(Stream):
                 raise ValueError(f"model.{key} needs model.encoder=dual.")
         if self.tie_streams and self.stream_0 != self.stream_1:
             raise ValueError("tied streams are one network. Remove model.stream_0 and stream_1.")
-        if self.experts and (self.active_experts or 0) > self.experts:
-            raise ValueError(too_many_active_experts(self.active_experts or 0, self.experts))
+        experts = self.known_experts
+        if experts and self.active_experts and self.active_experts > experts:
+            raise ValueError(too_many_active_experts(self.active_experts, experts))
         positions = self.positions or FAMILIES.get(self.family, {}).get("positions", "rotary")
         if "rotary" not in positions and (self.rope_base or self.rope_scaling):
             raise ValueError(
@@ -261,6 +262,15 @@ class ModelConfig(Stream):
         if self.config and self.implementation == "auto":
             return "transformers_for_mixtures"
         return self.implementation
+
+    @property
+    def known_experts(self) -> int | None:
+        """The number of experts, or None if only a stored model or an HF class can tell."""
+        if self.experts is not None or self.path:
+            return self.experts
+        if uses_hf_implementation(self.family, self.requested_implementation):
+            return None
+        return FAMILIES[choose_family(self.given(), "qwen3")].get("experts", 0)
 
     def resolved(self, arch: Architecture) -> Self:
         """Return this section with its `auto` keys set to the values that `arch` has."""

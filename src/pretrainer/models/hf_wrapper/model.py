@@ -151,8 +151,10 @@ class HFModel(ModelBase):
             if weight.ndim > 1 and (id(weight) in embeddings or name in self._vocab_names)
         }
         self._embedding_names = [n for n, x in self.named_parameters() if id(x) in embeddings]
-        routers = find_routers(self.inner)
-        self.balancer: LoadBalancer | None = LoadBalancer(self.inner, routers) if routers else None
+        self.balancer: LoadBalancer | None = None
+        # A run of Pretrainer 0.1 counted no inactive experts, and resumes without balancing.
+        if arch.hf_model and arch.hf_model.num_inactive_parameters:
+            self.balancer = LoadBalancer(self.inner, find_routers(self.inner))
         self.prepare_finetuning()
         if arch.frozen_dtype != "fp32":
             self._widen_frozen_weights()

@@ -29,13 +29,15 @@ class _AllToAll(torch.autograd.Function):
         return _exchange(grad, *ctx.reverse), None, None, None
 
 
-def exchange_counts(ends: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, list[int], list[int]]:
-    """Tell each rank how many rows it gets for each of its experts.
+def exchange_counts(
+    rows: Tensor, ends: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, list[int], list[int]]:
+    """Tell each rank how many of `rows` it gets for each of its experts.
 
     Return the (ranks, local experts) counts that come here, and the rows that are sent to and
     received from each rank. The host has to wait for those.
     """
-    sent = ends.diff(prepend=ends.new_zeros(1)).long().view(group.size(), -1)
+    sent = ends.diff(prepend=rows.new_zeros(1, dtype=torch.int64)).view(group.size(), -1)
     received = sent.clone()
     dist.all_to_all_single(received, sent, group=group)
     sent_sizes, received_sizes = torch.stack([sent, received]).sum(2).tolist()
@@ -53,7 +55,7 @@ def run_on_owners(
     Each rank of `group` holds an equal, consecutive share of the experts. A rank whose experts get
     no token still runs them, on no rows, so that it takes part in the backward pass.
     """
-    counts, sent, received = exchange_counts(ends, group)
+    counts, sent, received = exchange_counts(rows, ends, group)
     arrived = _AllToAll.apply(rows, sent, received, group)
     num_ranks, num_local = counts.shape
     experts = torch.arange(num_local, device=rows.device).repeat(num_ranks)

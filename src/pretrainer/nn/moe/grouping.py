@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GPU_ALIGNMENT = 16
-CPU_SIZES_PER_GROUP = 16  # a group is rounded up by at most this fraction of the average one
+CPU_SIZES_PER_GROUP = 8  # a group is rounded up by at most this fraction of the average one
 
 
 class Grouping(NamedTuple):

@@ -29,7 +29,7 @@ class Moments(Mapping[str, "Tensor"]):
         import torch
 
         if (state := self._run.states[name]) is None:  # it never had a gradient
-            return torch.zeros(self._run.weights.shapes[name])
+            return torch.zeros(self._run.shapes[name])
         return self._run.optimizer.tensor(state[self._key]["$tensor"])
 
     def __iter__(self) -> Iterator[str]:
@@ -61,6 +61,14 @@ class TrainerRun:
     @cached_property
     def weights(self) -> FolderWeights:
         return FolderWeights(self.folder, str(self.folder))
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight that the optimizer has, by name."""
+        stored = self.weights.shapes
+        if any(name not in stored for _, names in self.groups for name in names):
+            return self._parameter_order()
+        return stored
 
     def _parameter_order(self) -> dict[str, Any]:
         """Return the weights' shapes in the order of the installed `transformers` class.

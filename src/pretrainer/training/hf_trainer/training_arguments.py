@@ -46,7 +46,7 @@ def _weight_decay_keys(run: TrainerRun, lost: list[str]) -> dict[str, Any]:
     decays = {name: group["weight_decay"] for group, names in run.groups for name in names}
     if not any(decays.values()):
         return {"decayed": "matrices_and_tables"} if not decays else {"weight_decay": 0}
-    shapes = run.weights.shapes
+    shapes = run.shapes
     mismatches = {
         rule: sum(test(x, len(shapes[x])) != bool(decay) for x, decay in decays.items())
         for rule, test in DECAY_RULES.items()

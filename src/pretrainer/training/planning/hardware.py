@@ -15,8 +15,9 @@ from pretrainer.training.config import TrainConfig
 from pretrainer.training.planning.device_profile import DeviceProfile, profile
 from pretrainer.training.planning.gpu_specs import datasheet_flops
 
-# A mixture's speed over that of a dense model with its active parameters, as measured on a CPU.
-EXPERT_EFFICIENCY = 0.8
+# A mixture's speed over that of a dense model with its active parameters. The CPU's is measured.
+# The GPU's lies between what OLMoE (0.63) and nanochat (0.76) report.
+EXPERT_EFFICIENCY = {"cpu": 0.8, "gpu": 0.7}
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _expected_flops(hardware: Hardware, arch: Architecture) -> float:
         if hardware.from_datasheet:
             mfu *= 0.78  # what a large matmul reaches
     if arch.moe.num_experts:
-        mfu *= EXPERT_EFFICIENCY
+        mfu *= EXPERT_EFFICIENCY["cpu" if hardware.device.type == "cpu" else "gpu"]
     return mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
 
 

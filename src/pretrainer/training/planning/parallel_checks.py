@@ -18,7 +18,6 @@ from pretrainer.core.hub import is_hub_name
 from pretrainer.core.objects import is_reference
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, compose
-from pretrainer.models.families import FAMILIES, MIXTURES
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import (
@@ -81,7 +80,7 @@ def _why_objective_cannot(name: str, key: str) -> str | None:
 def _why_model_cannot(arch: Architecture, key: str) -> str | None:
     """Return why the model rules out one of `_SPLITS`, or None."""
     if key == "expert" and not arch.hf_model:
-        return None if arch.moe.num_experts else "this model has no experts"
+        return None
     causal = arch.encoder == "transformer" and arch.mask != "fully_visible"
     pipeline = key == "pipeline"
     reasons = {
@@ -128,14 +127,13 @@ class LayoutRules:
     @cached_property
     def _sizes(self) -> dict[str, int]:
         """The model's sizes that a layout has to divide, without those that are still `auto`."""
-        keys = ("heads", "kv_heads", "ffn_width", "layers", "experts")
-        source = self.arch.setting if self.arch else partial(getattr, self.config.model)
-        sizes = {key: x for key in keys if isinstance(x := source(key), int)}
-        if not self.arch and self.config.model.family in MIXTURES and not self.config.model.path:
-            sizes.setdefault("experts", FAMILIES[self.config.model.family]["experts"])
-        if sizes.get("experts") and not source("dense_layers"):  # no MLP is split
-            sizes.pop("ffn_width", None)
-        return sizes
+        model = self.config.model
+        setting = self.arch.setting if self.arch else partial(getattr, model)
+        values = {key: setting(key) for key in ("heads", "kv_heads", "ffn_width", "layers")}
+        values["experts"] = self.arch.moe.num_experts if self.arch else model.known_experts
+        if values["experts"] and not setting("dense_layers"):  # no MLP is left to split
+            del values["ffn_width"]
+        return {key: size for key, size in values.items() if isinstance(size, int)}
 
     @cached_property
     def _unsupported(self) -> dict[str, str]:
@@ -145,6 +143,8 @@ class LayoutRules:
             reason = _why_objective_cannot(self.config.objective.name, key)
             if self.arch:
                 reason = reason or _why_model_cannot(self.arch, key)
+            if key == "expert" and self._sizes.get("experts") == 0:
+                reason = reason or "this model has no experts"
             if self.config.train.cuda_graphs is True:
                 reason = reason or "it excludes train.cuda_graphs, which needs the whole model"
             if reason:
