@@ -52,11 +52,22 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     peers = [label for label in commands if not any(text in label for text in args.without)]
     commands = {label: commands[label] for label in peers}
     models = {"mixture": [*MIXTURE, f"model.expert_width={expert_width}"], "dense": DENSE}
+    variants = {
+        "": ["train.compile=false"],
+        ", compiled": ["train.compile=true"],
+        ", Muon": ["train.compile=false", "optim.name=muon"],
+    }
     for name, model in models.items():
-        for compiled in (False, True):
-            label = f"Pretrainer, {name}{', compiled' * compiled}"
-            own = [f"out={scratch / f'{name}-{compiled}'}", f"train.compile={compiled}"]
-            commands[label] = [HERE / "ours.py", "train", *keys, *model, *own]
+        for suffix, own in variants.items():
+            out = f"out={scratch / f'run-{len(commands)}'}"
+            commands[f"Pretrainer, {name}{suffix}"] = [
+                HERE / "ours.py",
+                "train",
+                *keys,
+                *model,
+                *own,
+                out,
+            ]
     results = take_turns(commands)
     speeds = {label: result["tokens_per_second"] for label, result in results.items()}
     fastest = max(speeds[label] for label in peers)
