@@ -104,6 +104,7 @@ def loss(args: argparse.Namespace, scratch: Path) -> None:
     """Both models get `auto`'s settings. For equal time, the dense one trains on more tokens."""
     keys = [f"data.train={args.corpus}", f"data.valid={args.valid}", "validation.every=null"]
     keys += [f"model.width={args.width}", *PLAIN_RECIPE, "train.compile=false"]
+    keys += [f"model.ffn_width={3 * args.width}"]
     runs: dict[str, list[dict[str, Any]]] = {}
 
     def train(name: str, model: list[str], seed: int, tokens: float) -> dict[str, Any]:
@@ -113,7 +114,12 @@ def loss(args: argparse.Namespace, scratch: Path) -> None:
         return result
 
     for seed in args.seeds:
-        mixture = train("mixture", MIXTURE, seed, args.tokens)
+        mixture = train(
+            "mixture",
+            [*MIXTURE, f"model.expert_width={3 * args.width // ACTIVE}"],
+            seed,
+            args.tokens,
+        )
         dense = train("dense, equal tokens", DENSE, seed, args.tokens)
         train("dense, equal time", DENSE, seed, mixture["seconds"] * dense["tokens_per_second"])
     table("Validation loss", [{"": name} | _row(results) for name, results in runs.items()])

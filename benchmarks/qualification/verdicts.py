@@ -200,7 +200,7 @@ def of(lines: Sequence[Line]) -> list[str]:
     """Return a heading and one sentence for each verdict, or nothing if there is none."""
     cases = _latest(lines)
     verdicts = []
-    for model in (*GOAL_MODELS, "124m"):
+    for model in (*GOAL_MODELS, "124m", "experts"):
         if model in GOAL_MODELS:
             verdicts += _goals(cases, model)
         verdicts += _peer_ratios(cases, model)

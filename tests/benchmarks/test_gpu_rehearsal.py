@@ -80,7 +80,19 @@ def test_part_3_measures_one_of_many_ranks():
     assert line["ranks"] == 64 and line["tokens_per_second"] > 0
 
 
-@pytest.mark.parametrize("model", WORKLOADS)
+DENSE = [name for name, work in WORKLOADS.items() if not work.experts]  # as the plain loop's are
+
+
+def test_the_flop_formula_counts_only_the_active_experts():
+    work = WORKLOADS["experts"].tiny()
+    options = {"experts_implementation": "eager", "attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_config(model_config(work), **options)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(work.seq_len)[None]).logits.sum().backward()
+    assert counter.get_total_flops() == pytest.approx(work.seq_len * work.flops_per_token, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", DENSE)
 @pytest.mark.integration
 def test_the_flop_formula_counts_what_a_model_computes(model):
     work = WORKLOADS[model]
@@ -105,7 +117,7 @@ def plain_weights(hf_model, family):
     return weights if hf_model.config.tie_word_embeddings else [*weights, hf_model.lm_head.weight]
 
 
-@pytest.mark.parametrize("model", WORKLOADS)
+@pytest.mark.parametrize("model", DENSE)
 def test_both_baselines_compute_the_same_function(model):
     work = WORKLOADS[model].tiny()
     torch.manual_seed(0)

@@ -12,6 +12,7 @@ from pretrainer import PretrainerError, UserError
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights
 from pretrainer.model_io.save import export
+from pretrainer.models.families import FROM_SCRATCH
 from pretrainer.tokenization.processor import Processor
 
 from support import FAMILIES, TINY, hub_model, logits, losses, random_model, refused, succeed, train
@@ -58,6 +59,8 @@ def test_an_export_matches_transformers_and_imports_back_unchanged(family, tied,
     export.export_model(model, Processor(tokenizer), Path("out"), {})
     assert_same_logits(model, load_reference("out"))
     back = load_weights(find_model("out"))
+    if tied:  # such embeddings do not show how a family draws a new model's
+        back.arch = back.arch.with_settings(**FROM_SCRATCH[family])
     assert back.arch == model.arch and back.num_parameters == load_reference("out").num_parameters()
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
 

@@ -12,7 +12,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.build import build_initialized, build_on_meta
-from pretrainer.models.compose import compose
+from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.costs import Workload, count_flops, count_parameters
 from pretrainer.models.document_isolation import can_isolate
@@ -27,9 +27,11 @@ from support import (
     losses,
     random_hf_model,
     randomized,
+    refused,
     step_lines,
     succeed,
     train,
+    train_args,
 )
 
 MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.steps=3"]
@@ -86,14 +88,67 @@ def test_parameters_count_all_experts_and_flops_only_the_active_ones(implementat
     assert count_flops(eight, Workload(128)) > 2 * count_flops(one, Workload(128))
 
 
-def test_by_default_a_token_gets_the_compute_of_a_dense_model():
+def test_plan_counts_total_and_active_parameters_apart():
     keys = ["model.width=768", "model.layers=4", "train.steps=100", "--gpu", "h100"]
-    dense, mixture = succeed("plan", *keys), succeed("plan", "model.experts=8", *keys)
+    dense, mixture = (
+        succeed("plan", *keys),
+        succeed("plan", "model.experts=8", "model.expert_width=1024", *keys),
+    )
     routers, mlps = 4 * 8 * 768, 4 * 3 * 768 * 2048
     assert mixture["active_parameters"] == dense["active_parameters"] + routers
     assert mixture["parameters"] == dense["parameters"] + routers + 3 * mlps
     assert mixture["flops"] == pytest.approx(dense["flops"], rel=0.01)
     assert mixture["checkpoint_bytes"] == dense["checkpoint_bytes"] + 8 * (routers + 3 * mlps)
+
+
+def test_model_experts_has_the_same_default_in_the_transformers_implementation():
+    arch = arch_of("auto", 1, 32, 96, 16, experts=8, implementation="transformers")
+    assert json.loads(arch.hf_model.config)["num_experts_per_tok"] == 2
+
+
+def test_no_experts_is_a_dense_model_whatever_their_other_keys_say():
+    assert arch_of("auto", 1, 32, 96, 16, experts=0, active_experts=2) == arch_of(
+        "auto", 1, 32, 96, 16
+    )
+
+
+def test_a_transformers_model_refuses_our_balancing_keys_even_at_zero():
+    loaded = arch_of("mixtral", 1, 32, 96, 16, implementation="transformers")
+    config = ModelConfig.parse({"path": "base", "load_balancing": 0})
+    with pytest.raises(UserError, match="router_aux_loss_coef"):
+        adjust_pretrained(config, ModelRequirements("lm", 96, 16), loaded)
+
+
+@pytest.mark.integration
+def test_sizes_that_a_transformers_class_cannot_run_are_refused(corpus):
+    args = ["model.family=deepseek_v3", "model.config.first_k_dense_replace=0", "model.experts=8"]
+    assert "fails in transformers with these sizes" in refused(*train_args(corpus, "run", *args))
+    train(
+        corpus, "run", *args, "model.config.n_group=1", "model.config.topk_group=1", "train.steps=1"
+    )
+
+
+@pytest.mark.integration
+def test_a_branch_may_change_the_balancing(corpus):
+    train(corpus, "parent", "model.experts=4", "train.steps=6", "train.stop_at=3")
+    succeed("branch", "parent", "same")
+    succeed("branch", "parent", "stronger", "model.load_balancing=5", "train.stop_at=4")
+    succeed("train", "stronger")
+    succeed("branch", "parent", "unbroken", "model.load_balancing=5")
+    assert_same_run(Path("stronger"), Path("unbroken"))
+    same, stronger = (step_lines(Path(run))[3] for run in ("same", "stronger"))
+    assert stronger["loss"] == same["loss"] and stronger["grad_norm"] > same["grad_norm"]
+    train(corpus, "dense", "train.steps=2", "train.stop_at=1")
+    assert "without model.experts" in refused("branch", "dense", "new", "model.load_balancing=1")
+
+
+@pytest.mark.parametrize(
+    ("keys", "width"),
+    [({}, 384), ({"size": "mini"}, 96), ({"width": 256}, 768), ({"ffn_width": 100}, 100)],
+)
+def test_an_experts_default_width(keys, width):
+    config = ModelConfig.parse({"experts": 8} | keys)
+    assert compose(config, ModelRequirements("lm", 96, 16), 4, 256).moe.intermediate_size == width
 
 
 @pytest.mark.parametrize(
@@ -102,6 +157,8 @@ def test_by_default_a_token_gets_the_compute_of_a_dense_model():
         ({"family": "llama", "experts": 4}, "Set model.family to qwen3_moe, mixtral or olmoe"),
         ({"family": "olmoe", "experts": 0}, "olmoe needs experts"),
         ({"family": "qwen3", "expert_width": 8}, "model.expert_width: this has no effect"),
+        ({"experts": 4, "encoder": "lstm"}, "only a Transformer over text"),
+        ({"family": "olmoe", "config": {"num_experts": 4}}, "cannot use 8 of 4 experts"),
         ({"family": "qwen3_moe", "dense_layers": [2]}, "but not all, of the layers 0 to 1"),
         ({"family": "qwen3_moe", "dense_layers": [0, 1]}, "but not all, of the layers 0 to 1"),
         ({"family": "mixtral", "gated": False}, "experts are gated"),

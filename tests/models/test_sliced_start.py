@@ -153,7 +153,7 @@ def test_fused_experts_are_assembled_only_in_parts(model_type, monkeypatch):
     assert any(".experts.0." in name for name in load_file("base/model.safetensors"))
     with monkeypatch.context() as patch:
         patch.delattr(LazyConcatenation, "read")
-        _, read = open_weights(find_model("base"))
+        _, read = open_weights(find_model("base", implementation="transformers"))
     assert_parts_match(read, {f"inner.{x}": y for x, y in reference.state_dict().items()})
 
 

@@ -93,7 +93,9 @@ def test_compiled_models_match_plain_pytorch(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
 def test_mixed_precision_stays_close_to_fp32(family, dtype, path):
     tolerance = 0.1 if dtype == torch.bfloat16 else 0.02 if family == "pegasus" else 0.01
-    assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]), dtype, tolerance)
+    # If a token had only some experts, rounding could give it other ones.
+    model = random_model(family, LENGTH, **{"experts": 2} if family == "qwen3_moe" else {})
+    assert_matches_plain(model, Kernels(**PATHS[path]), dtype, tolerance)
 
 
 @pytest.mark.thorough

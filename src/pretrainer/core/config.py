@@ -135,6 +135,9 @@ _OTHER_TOOLS_KEYS = {
     "eval_steps": "validation.every",
     "save_steps": "checkpoint.every",
     "output_dir": "out",
+    "num_local_experts": "model.experts",
+    "num_experts_per_tok": "model.active_experts",
+    "router_aux_loss_coef": "model.load_balancing",
 }
 
 

@@ -231,10 +231,7 @@ class Architecture(Section):
             "are gated and have no biases. Remove model.gated and model.ffn_bias": (
                 self.ffn.gated and not self.ffn.bias
             ),
-            "need a Transformer of their own in each layer. Remove model.encoder and "
-            "model.share_layers": self.encoder == "transformer" and not self.share_layers,
-            "need an objective on text, without a decoder. Use another objective, or a dense "
-            "model.family": self.modality == "text" and not self.decoder_layers,
+            "cannot be shared among layers. Remove model.share_layers": not self.share_layers,
             "need a single encoder. Set model.tie_streams=true": self.second is None,
         }
         if unmet := [need for need, is_met in needs.items() if not is_met]:

@@ -139,9 +139,10 @@ class ModelBase(nn.Module):
             paths = [path for path in layers if any(spelling in path for spelling in spellings)]
             if not paths:
                 names = dict.fromkeys(name for name, _ in layers.values())
-                raise UserError(
-                    f"model.lora.targets: no layer is called {target}. {suggest(target, names)}"
-                )
+                hint = suggest(target, names)
+                if self.arch.moe.num_experts:
+                    hint = f"Experts get no adapters. {hint}"
+                raise UserError(f"model.lora.targets: no layer is called {target}. {hint}")
             selected |= {path: layers[path] for path in paths}
         if not selected:
             raise UserError("model.lora: this model has no blocks with linear layers. Remove it.")

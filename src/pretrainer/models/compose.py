@@ -11,13 +11,15 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture, WeightDtype
 from pretrainer.models.config import ModelConfig, choose_family
-from pretrainer.models.experts import BALANCING_KEYS, expert_settings, upcycled
+from pretrainer.models.experts import expert_settings, upcycled, without_unused_expert_keys
 from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, FROM_SCRATCH, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
 from pretrainer.models.requirements import (
+    BALANCING_KEYS,
     ModelRequirements,
     require_compatible,
     require_effective_keys,
+    require_experts_for_keys,
 )
 from pretrainer.models.rope_scaling import (
     explain_length_overflow,
@@ -46,6 +48,11 @@ _NOT_SETTINGS = (
 _SIAMESE = {"classifier": "linear", "pooling": "mean"}
 _SPEECH_KEYS = {"speech_channels": "channels", "speech_kernels": "kernel_sizes"}
 _TEXT_KEYS = ("vocab_size", "max_positions", "segments", "pooling")  # not for an image stream
+
+
+def _given_settings(config: ModelConfig) -> dict[str, Any]:
+    given = without_unused_expert_keys(config.given())
+    return {key: value for key, value in given.items() if key not in _NOT_SETTINGS}
 
 
 def _default_num_heads(width: int, kv_heads: int) -> int:
@@ -201,7 +208,7 @@ def compose(
     config: ModelConfig, required: ModelRequirements, layers: int, width: int
 ) -> Architecture:
     """Describe a new model. `layers` and `width` apply unless the config sets them."""
-    given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
+    given = _given_settings(config)
     uses_hf = uses_hf_implementation(config.family, config.requested_implementation)
     modality = FAMILY_MODALITIES.get(config.family, "text" if uses_hf else required.modality)
     if modality != required.modality:
@@ -229,6 +236,7 @@ def compose(
     else:
         arch = _compose_stream(given, required, layers, width, config.size != "auto")
         require_effective_keys(given, arch)
+    require_experts_for_keys(given, arch)
     require_compatible(arch, required)
     return arch
 
@@ -371,9 +379,10 @@ def adjust_pretrained(
     `known_tokens` is the size of its tokenizer, since the embeddings may have spare rows.
     `dtype` is that of its stored weights, which the frozen ones keep.
     """
-    given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
+    given = _given_settings(config)
     if config.experts and not loaded.moe.num_experts:
         loaded = upcycled(loaded, config.given(), str(config.path))
+    require_experts_for_keys(given, loaded)
     finetuning = _finetuning_settings(config, required, loaded, known_tokens or loaded.vocab_size)
     stored = loaded.model_dump() | finetuning
     if loaded.dual or required.dual:
@@ -409,7 +418,7 @@ def adjust_pretrained(
         # Frozen experts cannot follow a change of their tokens, so nothing should push for one.
         defaults = Architecture.default_settings() if arch.finetuning.trainable == "all" else {}
         arch = arch.with_settings(**{x: given.get(x, defaults.get(x, 0.0)) for x in BALANCING_KEYS})
-    require_effective_keys(changes | {x: given.get(x) for x in BALANCING_KEYS}, arch)
+    require_effective_keys(changes, arch)
     require_compatible(arch, required, config.path)
     if arch.finetuning.trainable != "all":
         arch = arch.with_settings(frozen_dtype=dtype)

@@ -16,6 +16,7 @@ from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.models.architecture import Architecture, too_many_active_experts
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.hf_wrapper.registry import check_family, uses_hf_implementation
+from pretrainer.models.requirements import BALANCING_KEYS
 from pretrainer.nn.config import (
     Activation,
     Encoder,
@@ -200,14 +201,15 @@ class ModelConfig(Stream):
     """Start the embeddings and the output head of a new `lm` model from the training text's
     [bigram counts](auto.md#short-runs). `auto` does so for a short run."""
     experts: Whole | None = None
-    """The number of experts in each layer of [a mixture of experts](experts.md). The default is 8
-    for the families `qwen3_moe`, `mixtral` and `olmoe`. With a dense `path`, this upcycles it."""
+    """The number of experts in each layer of [a mixture of experts](experts.md), or 0 for a dense
+    model. The default is 8 for `qwen3_moe`, `mixtral` and `olmoe`. With a dense `path`, this
+    upcycles it."""
     active_experts: Count | None = None
-    """The number of experts that each token uses (`num_experts_per_tok`). The default is 2 of 8,
-    and 8 of 64 or more."""
+    """The number of experts that each token uses (`num_experts_per_tok`). The default is an
+    eighth of them, from 2 to 8."""
     expert_width: Count | None = None
-    """The inner size of one expert. The default is `ffn_width` if that is set. Otherwise the active
-    experts share a dense layer's inner size or, if `size` is set, all experts do."""
+    """The inner size of one expert. The default is `ffn_width` if that or `width` is set, and
+    [otherwise less](experts.md#choosing-a-model)."""
     dense_layers: tuple[Whole, ...] | None = None
     """The layers, counted from 0, that keep a dense MLP of `ffn_width` (`mlp_only_layers`)."""
     normalize_routing: bool | None = None
@@ -228,6 +230,11 @@ class ModelConfig(Stream):
     """The number of output channels of the first speech convolution. The default is 4 * `width`."""
     speech_kernels: tuple[Count, ...] | None = None
     """The kernel sizes of the two speech convolutions. The default is `[5, 5]`."""
+
+    @field_validator("dense_layers", mode="before")
+    @classmethod
+    def _accept_one_layer(cls, layers: Any) -> Any:
+        return [layers] if isinstance(layers, int | str) else layers
 
     @field_validator("dense_layers")
     @classmethod
@@ -280,5 +287,5 @@ class ModelConfig(Stream):
             return self.replace(family=arch.family, layers=arch.layers, width=arch.hidden_size)
         keys = ["family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout"]
         if arch.moe.num_experts:
-            keys += ["experts", "active_experts", "expert_width"]
+            keys += ["experts", "active_experts", "expert_width", *BALANCING_KEYS]
         return self._with_sizes_of(arch).replace(**{key: arch.setting(key) for key in keys})

@@ -6,16 +6,23 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import MIXTURES
+from pretrainer.models.requirements import EXPERT_KEYS
 from pretrainer.nn.config import EXPERT_ALIGNMENT
 
 MAX_DEFAULT_ACTIVE = 8
-BALANCING_KEYS = ("load_balancing", "router_z_loss")
 _FAMILY_NAMES = f"{', '.join(MIXTURES[:-1])} or {MIXTURES[-1]}"
 
 
-def _default_active(experts: int) -> int:
+def default_active(experts: int) -> int:
     """Return 2 of 8, as in Mixtral, or 8 of 64 and more, as in OLMoE and Qwen3."""
-    return max(1, min(max(2, experts // 8), experts // 2, MAX_DEFAULT_ACTIVE))
+    return min(max(2, experts // 8), experts, MAX_DEFAULT_ACTIVE)
+
+
+def without_unused_expert_keys(given: dict[str, Any]) -> dict[str, Any]:
+    """Drop the experts' keys beside `experts=0`, so that a sweep can include a dense model."""
+    if given.get("experts") != 0:
+        return given
+    return {key: value for key, value in given.items() if key not in EXPERT_KEYS}
 
 
 def expert_settings(
@@ -23,10 +30,18 @@ def expert_settings(
 ) -> dict[str, Any]:
     """Complete the settings `values` of a new model, of which the user has `given` some.
 
-    By default, a token's experts together are as wide as a dense MLP. But a named size states the
-    total parameters, so then all of the experts share that width.
+    Each expert is as wide as a dense MLP if the user gives the model's shape. A named size states
+    the total parameters, so then all experts share that width. Under `auto`, the active ones do.
     """
     family, experts = values["family"], values.get("experts", 0)
+    reads_text = not (values.get("patches") or values.get("speech"))
+    if experts and (
+        values.get("decoder_layers") or values["encoder"] != "transformer" or not reads_text
+    ):
+        raise UserError(
+            "model.experts: only a Transformer over text, without a decoder, can have experts. "
+            "Choose another objective or model.encoder, or a dense model."
+        )
     if family not in MIXTURES:
         if experts:
             raise UserError(
@@ -35,10 +50,11 @@ def expert_settings(
         return {}
     if not experts:
         raise UserError(f"model.experts: {family} needs experts. Raise it, or remove model.family.")
-    active = given.get("active_experts", _default_active(experts))
-    share = values["ffn_width"] / (experts if has_named_size else active)
-    default_width = EXPERT_ALIGNMENT * max(1, round(share / EXPERT_ALIGNMENT))
-    width = given.get("expert_width", given.get("ffn_width", default_width))
+    active = given.get("active_experts", default_active(experts))
+    width = given.get("expert_width", values["ffn_width"])
+    if not given.keys() & {"width", "ffn_width", "expert_width"}:
+        share = width / (experts if has_named_size else active)
+        width = EXPERT_ALIGNMENT * max(1, round(share / EXPERT_ALIGNMENT))
     settings = {"active_experts": active, "expert_width": width}
     if not given.get("dense_layers"):
         settings["ffn_width"] = width
@@ -60,6 +76,8 @@ def upcycled(dense: Architecture, given: Mapping[str, Any], path: str) -> Archit
 
     A token's weights sum to 1, so the mixture starts with the same logits.
     """
+    if dense.hf_model and dense.hf_model.num_inactive_parameters:
+        raise UserError(f"model.experts: {path} has its own experts. Remove model.experts.")
     if reason := _why_not_upcyclable(dense):
         raise UserError(
             f"model.experts: {path} {reason}, and only a built-in llama, mistral, qwen2 or qwen3 "
@@ -72,7 +90,7 @@ def upcycled(dense: Architecture, given: Mapping[str, Any], path: str) -> Archit
     settings = {
         "family": "qwen3_moe" if dense.attention.qk_norm else "mixtral",
         "experts": experts,
-        "active_experts": given.get("active_experts", _default_active(experts)),
+        "active_experts": given.get("active_experts", default_active(experts)),
         "expert_width": dense.ffn.intermediate_size,
         "normalize_routing": True,
     }

@@ -14,9 +14,13 @@ _BLOCK_KEYS = (
     *("kv_heads", "head_width", "norm_position", "qk_norm", "attention_scale", "attention_bias"),
     *("gated", "heads", "ffn_width"),
 )
-_EXPERT_KEYS = (
-    *("active_experts", "expert_width", "dense_layers", "normalize_routing"),
-    *("load_balancing", "router_z_loss"),
+BALANCING_KEYS = ("load_balancing", "router_z_loss")
+EXPERT_KEYS = (
+    "active_experts",
+    "expert_width",
+    "dense_layers",
+    "normalize_routing",
+    *BALANCING_KEYS,
 )
 
 
@@ -64,7 +68,6 @@ def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None
         **dict.fromkeys(
             ("kernel_size", "block_size"), (arch.encoder == "gatedcnn", "model.encoder=gatedcnn")
         ),
-        **dict.fromkeys(_EXPERT_KEYS, (arch.moe.num_experts, "a built-in mixture of experts")),
         "bidirectional": (arch.encoder in ("rnn", "lstm", "gru"), "an rnn, lstm or gru encoder"),
         "sinusoids": ("sinusoidal" in positions, "model.positions=sinusoidal"),
         "relative_buckets": ("relative" in positions, "model.positions=relative"),
@@ -95,6 +98,21 @@ def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None
             f"model.positions: {in_attention[0]} positions act inside attention, and "
             f"{arch.encoder} has none. Use learned, sinusoidal or none."
         )
+
+
+def require_experts_for_keys(given: Mapping[str, Any], arch: Architecture) -> None:
+    """Raise a UserError if a `given` key needs a built-in mixture, and `arch` is none."""
+    keys = [key for key in EXPERT_KEYS if key in given]
+    if not keys or arch.moe.num_experts:
+        return
+    if arch.hf_model:
+        raise UserError(
+            f"model.{keys[0]}: this model uses the transformers implementation, whose keys are "
+            "under model.config, such as router_aux_loss_coef for load balancing. Remove it."
+        )
+    raise UserError(
+        f"model.{keys[0]}: this has no effect without model.experts. Add that, or remove it."
+    )
 
 
 def _explain_leak(arch: Architecture, required: ModelRequirements, path: str | None) -> str | None:

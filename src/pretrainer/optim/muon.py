@@ -91,7 +91,7 @@ class Muon(torch.optim.Optimizer):
         """Orthogonalise each run of `rows` rows, in batches of a bounded size."""
         matrices = stack.reshape(-1, rows, stack.shape[2])
         batches = matrices.split(max(1, MAX_STACK_ELEMENTS // (rows * stack.shape[2])))
-        results = [orthogonalize(batch, self.dtype, self._matmul_fn) for batch in batches]
+        results = [orthogonalize(x, dtype=self.dtype, matmul_fn=self._matmul_fn) for x in batches]
         return (results[0] if len(results) == 1 else torch.cat(results)).reshape(stack.shape)
 
     def _layout(self, parameter: Tensor) -> tuple[ShardSpec, int]:

@@ -16,7 +16,7 @@ from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.allocator import limit_kept_block_size
 from pretrainer.core.console import notice
-from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.data.schemas import schema_of
 from pretrainer.evaluation.reference_logprobs import compute_reference_outputs
@@ -136,7 +136,16 @@ def _require_causal(model: Any, objective: Objective) -> None:
     arch = model.arch
     if not arch.hf_model or arch.mask != "causal" or "lm" not in arch.head.kinds:
         return
-    if model.sees_across(isolated=False):
+    try:
+        sees_ahead = model.sees_across(isolated=False)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # a class does not check that its sizes suit each other
+        raise UserError(
+            f"model: {arch.family} fails in transformers with these sizes: {first_line(error)}. "
+            "Set the sizes that depend on them under model.config."
+        ) from None
+    if sees_ahead:
         raise UserError(
             f"objective: this {arch.family} reads both ways, so it would see its own "
             "targets. Set objective=mlm, or use a causal model."

@@ -312,7 +312,8 @@ def why_no_hf_class(arch: Architecture) -> str | None:
     changed = [key for key, value in arch.model_dump().items() if round_trip[key] != value]
     if "target_vocab_size" in changed and arch.decoder_layers:
         return "two vocabularies"
-    changed = sorted(changed, key=lambda key: key == "family")
+    # These two change along with others, which are the cause.
+    changed = sorted(changed, key=lambda key: key in ("family", "expert_width"))
     return (
         f"{arch.family} with this model.{_CONFIG_KEYS.get(changed[0], changed[0])}"
         if changed

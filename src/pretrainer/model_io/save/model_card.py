@@ -14,6 +14,7 @@ from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.model_io.sentence_settings import PASSAGE_PROMPTS, SentenceSettings
 from pretrainer.models.architecture import Architecture
+from pretrainer.models.costs import count_inactive_parameters
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.processor import Processor
 
@@ -254,6 +255,9 @@ def model_card(
         "Vocabulary": f"{arch.vocab_size:,}",
         "Context": f"{arch.max_positions:,} tokens",
     }
+    if arch.moe.num_experts:
+        active = quantity(parameters - count_inactive_parameters(arch))
+        model["Experts"] = f"{arch.moe.top_k} of {arch.moe.num_experts}; {active} active parameters"
     task = _pipeline_tag(arch)
     if processor.has_media:
         task, example = _multimodal_example(arch, reason is None)

@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 
 from pretrainer.core.errors import UserError, first_line, suggest
-from pretrainer.models.architecture import Architecture
+from pretrainer.models.architecture import Architecture, too_many_active_experts
+from pretrainer.models.experts import default_active
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import count_inactive_parameters, find_routers
 from pretrainer.models.hf_wrapper.model import (
@@ -129,6 +130,10 @@ def describe_hf_model(values: dict[str, Any], kind: str) -> Architecture:
             f"model: {class_.__name__} does not take this config: {first_line(error)}. "
             "Set the key that it names under model.config."
         ) from None
+    routers = find_routers(model)
+    for router in routers:
+        if router.top_k > router.experts > 1:
+            raise UserError(f"model: {too_many_active_experts(router.top_k, router.experts)}")
     blocks = {
         id(weight): weight.numel()
         for _, block in module_list_members(model)
@@ -144,7 +149,7 @@ def describe_hf_model(values: dict[str, Any], kind: str) -> Architecture:
                 "config": json.dumps(stored, sort_keys=True, default=str),
                 "weights": sum(weight.numel() for weight in model.parameters()),
                 "block_weights": sum(blocks.values()),
-                "idle_weights": count_inactive_parameters(find_routers(model)),
+                "idle_weights": count_inactive_parameters(routers),
             },
             "vocab_size": len(model.get_input_embeddings().weight),
             "layers": layers,
@@ -330,6 +335,10 @@ def compose_hf_model(
     for key in given:
         if key not in _HF_KEYS or not (_hf_keys(default, key) or given[key] == 0):
             raise _unknown_key_error(key, family)
+    if given.get("experts"):
+        sizes = sizes | {"active_experts": default_active(given["experts"])}
+    if "qk_rope_head_dim" in vars(default):  # in latent attention, `head_dim` must equal that
+        sizes = {key: size for key, size in sizes.items() if key != "head_width"}
     length = required.positions
     if kind not in ("causal_lm", "seq2seq_lm"):
         length += SPARE_POSITIONS

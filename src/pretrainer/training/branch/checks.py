@@ -6,6 +6,7 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.saved.sources import require_corpus_present, saved_at
+from pretrainer.models.requirements import require_experts_for_keys
 from pretrainer.optim.lr_phases import MIN_COOLDOWN_LR, lr_reached
 from pretrainer.training.branch.request import Branch, inherited_config, with_schedule_defaults
 from pretrainer.training.config import Config
@@ -24,6 +25,8 @@ def _check_fixed_keys(branch: Branch, config: Config, parent: RunManifest) -> No
             "optimizer and data order. To change those, start a new run from the weights, with "
             f"`pretrainer train model.path={shlex.quote(branch.checkpoint)} ...`."
         )
+    balancing = {key: x for key, x in config.model.given().items() if f"model.{key}" in changes}
+    require_experts_for_keys(balancing, parent.architecture)
     if config.train.precision == "fp16" != parent.config["train"]["precision"]:
         raise UserError("train.precision: the checkpoint has no loss scale for fp16. Use bf16.")
     if config.hub.repo and config.hub.repo == parent.config["hub"]["repo"]:

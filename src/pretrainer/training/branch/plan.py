@@ -12,6 +12,7 @@ from pretrainer.core.files import user_path
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.preprocess.summary import PreparedCorpus
 from pretrainer.data.sampling.timeline import Timeline
+from pretrainer.models.requirements import BALANCING_KEYS
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.lr_phases import CURVE_KEYS, LrPhase, continue_lr, rescale_lr
 from pretrainer.training.branch.checks import check_steps
@@ -120,12 +121,17 @@ def _new_timeline(
     return replan(config, data, timeline, state.step, new_stages)
 
 
+def _balancing(config: Config) -> dict[str, Any]:
+    return {key: x for key, x in config.model.given().items() if key in BALANCING_KEYS}
+
+
 def _resolved_config(config: Config, parent: RunManifest) -> Config:
     """Return the parent's resolved config, with all keys that a branch may change from `config`."""
     resolved = parent.resumed_config(config, same_device=True)
     train_keys = (*BUDGETS, "batch_size", "precision")
     return resolved.replace(
         optim=config.optim,
+        model=resolved.model.replace(**_balancing(config)),
         stages=config.stages,
         train=resolved.train.replace(
             take_over=False, **{key: getattr(config.train, key) for key in train_keys}
@@ -190,6 +196,7 @@ def plan_branch(
         requested=without_url_secrets(config.plain()),
         config=without_url_secrets(with_absolute_paths(new).plain()),
         data=describe_data(data),
+        architecture=parent.architecture.with_settings(**_balancing(config)),
         timeline=timeline,
         lr_phases=lr_phases,
         ancestors=(*parent.ancestors, ancestor.replace(changes=tuple(sorted(changes)))),

@@ -29,13 +29,13 @@ def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | N
             f"train.cuda_graphs: the objective {name} runs a teacher, which is not captured in a "
             "graph. Remove train.cuda_graphs."
         )
-    if arch and arch.moe.num_experts:
-        raise UserError(
-            "train.cuda_graphs: the experts' loads are counted outside any graph. Remove "
-            "train.cuda_graphs."
-        )
     if arch and arch.hf_model:
         raise UserError(
             f"train.cuda_graphs: {arch.family} uses the transformers implementation, whose Python "
             "code may choose other kernels for each batch. Remove train.cuda_graphs."
+        )
+    if arch and arch.moe.num_experts:
+        raise UserError(
+            "train.cuda_graphs: the experts' loads are counted outside any graph. Remove "
+            "train.cuda_graphs."
         )

@@ -6,7 +6,12 @@ import torch
 
 from pretrainer.core.config import value_or
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.costs import Workload, count_flops, count_teacher_flops
+from pretrainer.models.costs import (
+    Workload,
+    count_flops,
+    count_inactive_parameters,
+    count_teacher_flops,
+)
 from pretrainer.nn.native import library
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.config import ParallelDims
@@ -79,7 +84,7 @@ def _expected_flops(hardware: Hardware, arch: Architecture) -> float:
         mfu = 0.85 * arch.hidden_size / (arch.hidden_size + 580)
         if hardware.from_datasheet:
             mfu *= 0.78  # what a large matmul reaches
-    if arch.moe.num_experts:
+    if arch.moe.num_experts or count_inactive_parameters(arch):
         mfu *= EXPERT_EFFICIENCY["cpu" if hardware.device.type == "cpu" else "gpu"]
     return mfu * hardware.profile.peak(hardware.precision) * hardware.world_size
 

@@ -43,6 +43,11 @@ def _print_model(arch: Architecture, size: int) -> None:
         notice(f"  Images are {height} by {width} pixels, in {patches.count} patches.")
     if arch.hf_model:
         notice(f"  It runs as {class_name(arch)}, without Pretrainer's fast paths.")
+    if arch.moe.top_k == 1 < arch.moe.num_experts and arch.moe.normalize:
+        warn(
+            "a token's one expert always has the weight 1, so the routers learn only to balance. "
+            "Set model.active_experts=2, or train a new qwen3_moe."
+        )
     if arch.finetuning.trainable != "all":
         trained = arch.finetuning.trainable.replace("_", " ")
         if arch.finetuning.lora and trained != "adapters":

@@ -36,6 +36,7 @@ MAY_CHANGE = (
 # The prefixes of the further keys that a branch may change, and the exceptions among them.
 BRANCH_MAY_CHANGE = (
     *("optim.", "stages", "train.batch_size", "train.precision", "data.seq_len", "data.keep_split"),
+    *("model.load_balancing", "model.router_z_loss"),
 )
 _DECIDE_OPTIMIZER_STATE = ("optim.name", "optim.correct_bias")
 # Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
