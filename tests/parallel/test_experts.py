@@ -41,7 +41,7 @@ def assert_same_curves(run, reference):
             [
                 "processes=4 expert=2 tensor=2",  # each rank has one expert
                 "processes=3 shard=true",  # the shards cut through experts
-                "processes=2 expert=2",
+                "processes=2 expert=2 shard=false",  # replicas that save different experts
                 "train.micro_batch_size=1",
             ],
         ),

@@ -253,8 +253,7 @@ class ModelConfig(Stream):
                 raise ValueError(f"model.{key} needs model.encoder=dual.")
         if self.tie_streams and self.stream_0 != self.stream_1:
             raise ValueError("tied streams are one network. Remove model.stream_0 and stream_1.")
-        experts = self.known_experts
-        if experts and self.active_experts and self.active_experts > experts:
+        if self.active_experts and 0 < (experts := self.known_experts or 0) < self.active_experts:
             raise ValueError(too_many_active_experts(self.active_experts, experts))
         positions = self.positions or FAMILIES.get(self.family, {}).get("positions", "rotary")
         if "rotary" not in positions and (self.rope_base or self.rope_scaling):

@@ -106,6 +106,11 @@ class ParallelDims:
         return self.sharded or self.pp * self.tp * self.cp * self.ep > 1
 
     @property
+    def ranks_per_copy(self) -> int:
+        """The number of a stage's first ranks that hold all of its weights, and so save them."""
+        return max(self.dp_shard * self.tp, self.ep)
+
+    @property
     def has_expert_mesh(self) -> bool:
         """Whether any experts are placed otherwise than their block's other weights.
 

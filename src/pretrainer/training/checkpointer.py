@@ -178,7 +178,7 @@ class Checkpointer:
     def _take_snapshot(self, copy: bool) -> _Snapshot:
         """Collect this rank's tensors. With `copy`, training may go on while they are written."""
         dims = self._run.dims
-        rank = self._comm.rank if dims.world_size > dims.dp_replicate else None
+        rank = self._comm.rank if dims.pp * dims.ranks_per_copy > 1 else None
         model = self._parallel_model
         untrained = model.shard_specs.keys() - self._optimizer.parameters.keys()
         weights, frozen = split_frozen(model.local_shards(), untrained)

@@ -60,7 +60,7 @@ def _require_room_for_staging(run: ResolvedRun, run_dir: RunDir, comm: Comm) -> 
     """
     footprint, dims = run.footprint, run.dims
     temporary = tempfile.gettempdir()
-    writes = comm.rank // (dims.dp_shard * dims.tp) % dims.dp_replicate == 0  # replica 0 saves
+    writes = comm.rank % (dims.world_size // dims.pp) < dims.ranks_per_copy
     needed = min(footprint.snapshot * comm.local_size, footprint.checkpoint) if writes else 0
     if (free := shutil.disk_usage(temporary).free) < needed:
         raise UserError(
