@@ -15,19 +15,22 @@ from pretrainer.parallel.shard_spec import ShardSpec
 # Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 MAX_STACK_ELEMENTS = 2**26  # in the stack of matrices that one rank orthogonalises at once
+MAX_CPU_BATCH_ELEMENTS = 2**20  # a larger batch of them falls out of the cache
 MatmulFn = Callable[[Tensor, Tensor], Tensor]
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype, matmul_fn: MatmulFn = torch.bmm) -> Tensor:
     """Move the singular values of each matrix in a (count, rows, columns) stack close to 1."""
-    if matrices.shape[1] > matrices.shape[2]:
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    if is_tall and dtype == torch.float32:
         return orthogonalize(matrices.mT, dtype, matmul_fn).mT
     size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32)
     x = (matrices / size.clamp(min=1e-20)).to(dtype)
-    if dtype != torch.float32:
+    if dtype != torch.float32:  # where transposing a tall matrix would be a large part of the time
         for a, b, c in NEWTON_SCHULZ:  # fused, so that each line rounds only once
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            gram = x.mT @ x if is_tall else x @ x.mT
+            step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            x = torch.baddbmm(x, x, step, beta=a) if is_tall else torch.baddbmm(x, step, x, beta=a)
         return x
     if x.shape[2] < 2 * x.shape[1]:
         for coefficients in NEWTON_SCHULZ:
@@ -90,7 +93,8 @@ class Muon(torch.optim.Optimizer):
     def _orthogonalize(self, stack: Tensor, rows: int) -> Tensor:
         """Orthogonalise each run of `rows` rows, in batches of a bounded size."""
         matrices = stack.reshape(-1, rows, stack.shape[2])
-        batches = matrices.split(max(1, MAX_STACK_ELEMENTS // (rows * stack.shape[2])))
+        limit = MAX_CPU_BATCH_ELEMENTS if stack.is_cpu else MAX_STACK_ELEMENTS
+        batches = matrices.split(max(1, limit // (rows * stack.shape[2])))
         results = [orthogonalize(x, dtype=self.dtype, matmul_fn=self._matmul_fn) for x in batches]
         return (results[0] if len(results) == 1 else torch.cat(results)).reshape(stack.shape)
 
