@@ -1,6 +1,6 @@
 """The mixtures of experts: Qwen3-MoE, Mixtral and OLMoE.
 
-model_io/mapping/experts.py pairs the experts' weights, of which a file may have one for each.
+model_io/mapping/expert_names.py pairs the experts' weights, of which a file may have one for each.
 """
 
 from collections.abc import Callable, Mapping
